@@ -1,0 +1,1 @@
+"""Verified convolution kernels for any OpenCL device."""

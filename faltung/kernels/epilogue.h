@@ -1,0 +1,112 @@
+// The end of every kernel: out = activation(ALPHA * scale * sum + bias + BETA * residual), rounded once.
+//
+// A kernel takes EPILOGUE_PARAMETERS, names an element of the result with site_at, and calls store_result with
+// OUT_LANES sums that are neighbours along one axis. OUT_ALIGNED promises that whole runs are adjacent and aligned.
+//
+// Invariants
+//   - A part that is not in use is not compiled, and its pointer is never read.
+//   - NaN stays NaN through every activation.
+#include "types.h"
+
+#ifndef OUT_LANES
+#define OUT_LANES 1
+#endif
+#ifndef OUT_ALIGNED
+#define OUT_ALIGNED 0
+#endif
+
+typedef VECTOR(sum_t, OUT_LANES) sums_t;
+typedef VECTOR(REAL, OUT_LANES) reals_t;
+typedef VECTOR(STORED(OUT_TYPE), OUT_LANES) results_t;
+
+// A position in the result and in each of the epilogue's tensors, or the distance between two.
+typedef struct { index_t out, scale, bias, residual; } Site;
+
+INLINE Site site_at(const Sizes sizes, index_t g, index_t n, index_t c, index_t d, index_t h, index_t w) {
+    Site site = {DISTANCE(OUT, g, n, c, d, h, w), 0, 0, 0};
+#ifdef SCALE_TYPE
+    site.scale = DISTANCE(SCALE, g, n, c, d, h, w);
+#endif
+#ifdef BIAS_TYPE
+    site.bias = DISTANCE(BIAS, g, n, c, d, h, w);
+#endif
+#ifdef RESIDUAL_TYPE
+    site.residual = DISTANCE(RESIDUAL, g, n, c, d, h, w);
+#endif
+    return site;
+}
+
+INLINE Site site_add(Site a, Site b) {
+    const Site sum = {a.out + b.out, a.scale + b.scale, a.bias + b.bias, a.residual + b.residual};
+    return sum;
+}
+
+#define REALS(value) ((reals_t)(REAL)(value))
+#define sigmoid_of(v) (REALS(1) / (REALS(1) + exp(-(v))))
+#define activation_identity(v) (v)
+#define activation_relu(v) (v < REALS(0) ? REALS(0) : v)
+#define activation_leaky_relu(v) (v < REALS(0) ? v * ARGUMENT_0 : v)
+#define activation_clipped_relu(v) (activation_relu(v) > REALS(ARGUMENT_0) ? REALS(ARGUMENT_0) : activation_relu(v))
+#define activation_elu(v) (v < REALS(0) ? expm1(v) * ARGUMENT_0 : v)
+#define activation_silu(v) (v * sigmoid_of(v))
+#define activation_gelu(v) (v * REALS(0.5f) * erfc(-v * sqrt((REAL)0.5f)))
+#define activation_sigmoid(v) sigmoid_of(v)
+#define activation_tanh(v) (tanh(v * ARGUMENT_0) * ARGUMENT_1)
+#define activation_hardswish(v) (v * clamp(v * ((REAL)1 / 6) + REALS(0.5f), REALS(0), REALS(1)))
+#define activation_softplus(v) (activation_relu(v) + log1p(exp(-fabs(v))))
+#define activation_abs(v) fabs(v)
+#define activation_power(v) pow(v * ARGUMENT_1 + ARGUMENT_0, REALS(ARGUMENT_2))
+
+#ifdef SCALE_TYPE
+DEFINE_GATHER(gather_scale, SCALE_TYPE, REAL, OUT_LANES)
+#endif
+#ifdef BIAS_TYPE
+DEFINE_GATHER(gather_bias, BIAS_TYPE, REAL, OUT_LANES)
+#endif
+#ifdef RESIDUAL_TYPE
+DEFINE_GATHER(gather_residual, RESIDUAL_TYPE, REAL, OUT_LANES)
+#endif
+
+#define EPILOGUE_PARAMETERS                                                                            \
+    global STORED(OUT_TYPE) *restrict out, global const void *restrict scale,                          \
+    global const void *restrict bias, global const void *restrict residual, const Sizes sizes
+#define EPILOGUE_ARGUMENTS out, scale, bias, residual, sizes
+#define ELEMENT(name, pointer, distance) ((global const STORED(JOIN(name, _TYPE)) *)(pointer) + JOIN(name, _OFFSET) + (distance))
+
+// Stores the first `count` of the sums at `site`, `site + step`, and so on.
+INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t count, sums_t sums) {
+    if (OUT_ALIGNED) count = OUT_LANES;
+#if HAS_EPILOGUE
+    reals_t v = CONVERT(REAL, OUT_LANES)(sums);
+#ifdef ALPHA
+    v *= ALPHA;
+#endif
+#ifdef SCALE_TYPE
+    v *= gather_scale(ELEMENT(SCALE, scale, site.scale), step.scale, count);
+#endif
+#ifdef BIAS_TYPE
+    v += gather_bias(ELEMENT(BIAS, bias, site.bias), step.bias, count);
+#endif
+#ifdef RESIDUAL_TYPE
+    v += gather_residual(ELEMENT(RESIDUAL, residual, site.residual), step.residual, count) * BETA;
+#endif
+    const results_t results = NARROW(OUT_TYPE, OUT_LANES, ACTIVATION(v));
+#else
+    const results_t results = NARROW(OUT_TYPE, OUT_LANES, sums);
+#endif
+    global STORED(OUT_TYPE) *first = out + OUT_OFFSET + site.out;
+    if (OUT_ALIGNED) {
+        ALIGNED(global, STORED(OUT_TYPE), OUT_LANES, first) = results;
+    } else if (step.out == 1 && count >= OUT_LANES) {
+        VSTORE(OUT_LANES, results, first);
+    } else {
+        STORED(OUT_TYPE) lanes[OUT_LANES];
+        VSTORE(OUT_LANES, results, lanes);
+        UNROLL for (int i = 0; i < OUT_LANES; i++)
+            if (i < count) first[i * step.out] = lanes[i];
+    }
+}
+
+#if OUT_LANES == 1
+INLINE void store_one(EPILOGUE_PARAMETERS, Site site, sum_t sum) { store_result(EPILOGUE_ARGUMENTS, site, site, 1, sum); }
+#endif

@@ -1,0 +1,104 @@
+"""The macros and buffers through which a problem reaches the kernels' shared headers."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from faltung.kernels import read
+from faltung.plan import DeviceInfo, Launch, TensorMaps
+from faltung.problem import FLOAT64, Problem, Tensor
+from faltung.problem.dtypes import is_integer, sum_type
+
+# Tiles overhang their tensors, and kernels form the positions of elements that they then leave unread.
+_INDEX_HEADROOM = 2
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _needs_wide_indices(problem: Problem, tensors: Sequence[Tensor], work_items: int) -> bool:
+    plain = problem.canonical
+    overhangs = [
+        abs(before) + size * stride + taps * dilation
+        for before, size, stride, taps, dilation in zip(
+            plain.padding, plain.y.spatial, plain.stride, plain.filter_size, plain.dilation, strict=True
+        )
+    ]
+    padded = plain.x.span.stop + sum(map(math.prod, zip(overhangs, map(abs, plain.x.strides[3:]), strict=True)))
+    extents = itertools.chain.from_iterable((tensor.span.stop, tensor.size) for tensor in tensors)
+    return max(padded, work_items, *extents) * _INDEX_HEADROOM >= 2**31
+
+
+def _real_type(problem: Problem, device: DeviceInfo) -> str:
+    """Integer results round correctly only if the epilogue holds every int32 exactly."""
+    exact = is_integer(problem.result.dtype) and device.has_float64
+    return "double" if exact or problem.dtype == FLOAT64 else "float"
+
+
+def launch(
+    file: str,
+    kernel: str,
+    problem: Problem,
+    device: DeviceInfo,
+    reads: Mapping[str, Tensor],
+    *,
+    groups: int,
+    group_size: int,
+    defines: Mapping[str, int | str] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    maps: TensorMaps | None = None,
+    **options: Any,
+) -> Launch:
+    """The launch of a kernel that takes `reads`, any tensor maps, and EPILOGUE_PARAMETERS to write the result.
+
+    A tensor read as X gets the macros X_TYPE, X_OFFSET and X_STRIDE_0 to X_STRIDE_5, one per axis.
+    `file` names a source of this folder, or is OpenCL C itself.
+    """
+    epilogue = problem.epilogue
+    fused = {name.upper(): tensor for name, tensor in epilogue.tensors.items()}
+    tensors = {**reads, "OUT": problem.result, **fused}
+    wide = device.wide_indices or _needs_wide_indices(problem, list(tensors.values()), groups * group_size)
+    all_defines: dict[str, int | str] = {
+        "INDEX": "long" if wide else "int",
+        "REAL": _real_type(problem, device),
+        "SUM_TYPE": sum_type(problem.dtype).name,
+        "IS_CPU": device.is_cpu,
+        "HAS_EPILOGUE": bool(epilogue.parts),
+        "ACTIVATION": f"activation_{epilogue.activation}",
+    }
+    all_sizes: dict[str, int | float] = {f"ARGUMENT_{i}": float(v) for i, v in enumerate(epilogue.activation_args)}
+    if epilogue.alpha != 1:
+        all_sizes["ALPHA"] = float(epilogue.alpha)
+    if epilogue.residual:
+        all_sizes["BETA"] = float(epilogue.beta)
+    for name, tensor in tensors.items():
+        all_defines[f"{name}_TYPE"] = tensor.dtype.name
+        all_sizes[f"{name}_OFFSET"] = tensor.offset
+        all_sizes |= {f"{name}_STRIDE_{axis}": stride for axis, stride in enumerate(tensor.strides)}
+    written = (problem.result, epilogue.scale, epilogue.bias, epilogue.residual)
+    return Launch(
+        kernel,
+        file if "\n" in file else read(file),
+        (*(t.buffer for t in reads.values()), *([maps] if maps else []), *(t.buffer if t else None for t in written)),
+        groups,
+        group_size,
+        {**all_defines, **(defines or {})},
+        {**all_sizes, **(sizes or {})},
+        **options,
+    )
+
+
+def geometry(problem: Problem) -> dict[str, int]:
+    """The sizes of a convolution that is not transposed, per group: G N C K, D H W, T R S, O P Q and their steps."""
+    sizes = dict(
+        zip(
+            "GNCDHWKTRSOPQ",
+            (*problem.x.shape, problem.w.shape[1], *problem.filter_size, *problem.y.spatial),
+            strict=True,
+        )
+    )
+    for name, values in ("STEP", problem.stride), ("PAD", problem.padding), ("DILATION", problem.dilation):
+        sizes |= {f"{name}_{axis}": value for axis, value in zip("DHW", values, strict=True)}
+    return sizes

@@ -1,0 +1,119 @@
+// Element types, and reading and writing them 1, 2, 4, 8 or 16 at a time.
+//
+// A type is named as in NumPy: float16, bfloat16, float32, float64, int8 or int32. The 16-bit types are stored as
+// ushort and widened to float, so they need no extension.
+
+typedef INDEX index_t;
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define KERNEL __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) kernel void
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define JOIN3(a, b, c) JOIN(JOIN(a, b), c)
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+#define stored_float16 ushort
+#define stored_bfloat16 ushort
+#define stored_float32 float
+#define stored_float64 double
+#define stored_int8 char
+#define stored_int32 int
+#define STORED(type) JOIN(stored_, type)
+
+// VECTOR(float, 1) is float, and VECTOR(float, 4) is float4.
+#define suffix_1
+#define suffix_2 2
+#define suffix_4 4
+#define suffix_8 8
+#define suffix_16 16
+#define VECTOR(scalar, n) JOIN(scalar, JOIN(suffix_, n))
+#define CONVERT(scalar, n) JOIN(convert_, VECTOR(scalar, n))
+#define REINTERPRET(scalar, n) JOIN(as_, VECTOR(scalar, n))
+
+// Adjacent elements at any alignment.
+#define vload1(i, p) ((p)[i])
+#define vstore1(v, i, p) ((p)[i] = (v))
+#define VLOAD_EXPANDED(n, p) vload##n(0, p)  // pasted at once: PoCL defines the bare names as macros
+#define VSTORE_EXPANDED(n, v, p) vstore##n(v, 0, p)
+#define VLOAD(n, p) VLOAD_EXPANDED(n, p)
+#define VSTORE(n, v, p) VSTORE_EXPANDED(n, v, p)
+
+// Adjacent elements that the host has shown to be aligned as a vector. GPUs move only those in one instruction.
+#define ALIGNED(space, scalar, n, p) (*(space VECTOR(scalar, n) *)(p))
+
+#define DEFINE_16_BIT_CONVERSIONS(n, suffix)                                                           \
+    INLINE VECTOR(float, n) widen_float16_##n(VECTOR(ushort, n) bits) {                                \
+        return vload_half##suffix(0, (const half *)&bits);                                             \
+    }                                                                                                  \
+    INLINE VECTOR(ushort, n) narrow_float16_##n(VECTOR(float, n) value) {                              \
+        VECTOR(ushort, n) bits;                                                                        \
+        vstore_half##suffix##_rte(value, 0, (half *)&bits);                                            \
+        return bits;                                                                                   \
+    }                                                                                                  \
+    INLINE VECTOR(float, n) widen_bfloat16_##n(VECTOR(ushort, n) bits) {                               \
+        return REINTERPRET(float, n)(CONVERT(uint, n)(bits) << 16);                                    \
+    }                                                                                                  \
+    INLINE VECTOR(ushort, n) narrow_bfloat16_##n(VECTOR(float, n) value) {                             \
+        const VECTOR(uint, n) bits = REINTERPRET(uint, n)(value);                                      \
+        const VECTOR(uint, n) to_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;                  \
+        return CONVERT(ushort, n)(value != value ? (VECTOR(uint, n))0x7fc0u : to_even);                \
+    }
+DEFINE_16_BIT_CONVERSIONS(1, )
+DEFINE_16_BIT_CONVERSIONS(2, 2)
+DEFINE_16_BIT_CONVERSIONS(4, 4)
+DEFINE_16_BIT_CONVERSIONS(8, 8)
+DEFINE_16_BIT_CONVERSIONS(16, 16)
+
+// WIDEN gives the n stored elements of `type` as a vector of `scalar`.
+#define widen_float16(n, v) JOIN(widen_float16_, n)(v)
+#define widen_bfloat16(n, v) JOIN(widen_bfloat16_, n)(v)
+#define widen_float32(n, v) (v)
+#define widen_float64(n, v) (v)
+#define widen_int8(n, v) (v)
+#define widen_int32(n, v) (v)
+#define WIDEN(type, scalar, n, v) CONVERT(scalar, n)(JOIN(widen_, type)(n, v))
+#define READ(type, scalar, n, p) WIDEN(type, scalar, n, VLOAD(n, p))
+
+// NARROW rounds to the nearest element of `type`, ties to even. Integers saturate.
+#define narrow_float16(n, v) JOIN(narrow_float16_, n)(CONVERT(float, n)(v))
+#define narrow_bfloat16(n, v) JOIN(narrow_bfloat16_, n)(CONVERT(float, n)(v))
+#define narrow_float32(n, v) CONVERT(float, n)(v)
+#define narrow_float64(n, v) CONVERT(double, n)(v)
+#define narrow_int8(n, v) JOIN(CONVERT(char, n), _sat_rte)(v)
+#define narrow_int32(n, v) JOIN(CONVERT(int, n), _sat_rte)(v)
+#define NARROW(type, n, v) JOIN(narrow_, type)(n, v)
+
+// Defines name(p, stride, count): n elements of `type` that lie `stride` apart, as a vector of `scalar`.
+// Those from `count` on are 0, and are not read.
+#define DEFINE_GATHER(name, type, scalar, n)                                                           \
+    INLINE VECTOR(scalar, n) name(global const STORED(type) *p, index_t stride, index_t count) {       \
+        if (stride == 1 && count >= n) return READ(type, scalar, n, p);                                \
+        STORED(type) lanes[n];                                                                         \
+        UNROLL for (int i = 0; i < n; i++) lanes[i] = i < count ? p[i * stride] : 0;                   \
+        return READ(type, scalar, n, lanes);                                                           \
+    }
+
+// Sums of products: float, double or int.
+#define sum_t STORED(SUM_TYPE)
+#define multiply_add_float32 fma
+#define multiply_add_float64 fma
+#define multiply_add_int32(a, b, c) ((a) * (b) + (c))
+#define MULTIPLY_ADD JOIN(multiply_add_, SUM_TYPE)
+
+// The position of an element of the tensor whose macros start with `name`.
+#define STRIDE(name, axis) JOIN3(name, _STRIDE_, axis)
+#define DISTANCE(name, g, n, c, d, h, w)                                                               \
+    ((g) * STRIDE(name, 0) + (n) * STRIDE(name, 1) + (c) * STRIDE(name, 2) + (d) * STRIDE(name, 3) +   \
+     (h) * STRIDE(name, 4) + (w) * STRIDE(name, 5))
+#define POSITION(name, g, n, c, d, h, w) (JOIN(name, _OFFSET) + DISTANCE(name, g, n, c, d, h, w))
+
+// The next digit of a mixed-radix number: returns *number % radix, and leaves the quotient in *number.
+INLINE index_t digit(index_t *number, index_t radix) {
+    const JOIN(u, INDEX) whole = *number, quotient = whole / (JOIN(u, INDEX))radix;
+    *number = quotient;
+    return whole - quotient * radix;
+}
+
+INLINE index_t work_item(void) { return (index_t)get_group_id(0) * GROUP_SIZE + (index_t)get_local_id(0); }
+INLINE bool within(int i, int size) { return (uint)i < (uint)size; }

@@ -1,0 +1,86 @@
+"""How to compute a problem, as data, and the description of the device that it is planned for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from faltung.problem import DType
+
+WORKSPACE = "workspace"
+"""The name of the scratch buffer. Its contents are undefined when a plan starts."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """All that a solver may know of a device."""
+
+    name: str
+    driver: str
+    is_cpu: bool
+    compute_units: int
+    clock_mhz: int
+    max_group_size: int
+    local_bytes: int
+    memory_bytes: int
+    max_buffer_bytes: int
+    workspace_limit: int
+    vector_width: int = 1  # floats in a register of a CPU
+    has_float64: bool = True
+    features: frozenset[str] = frozenset()  # the vendor paths whose probe gave the right answer
+    wide_indices: bool = False  # index in 64 bits at every size
+
+    def limited(self, workspace_limit: int | None) -> "DeviceInfo":
+        """The device with at most this many bytes of workspace."""
+        if workspace_limit is None:
+            return self
+        return replace(self, workspace_limit=min(self.workspace_limit, workspace_limit))
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The recipe for a descriptor of NVIDIA's tensor copy engine, less the address. Axes are innermost first."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, of every axis but the first
+    box: tuple[int, ...]  # what one copy moves: an extent per axis, or (channels, pixels) in im2col mode
+    corners: tuple[tuple[int, int], ...] = ()  # im2col mode: per spatial axis, the lower and upper corner
+    steps: tuple[int, ...] = ()  # im2col mode: per spatial axis, the distance from one pixel to the next
+
+
+@dataclass(frozen=True)
+class TensorMaps:
+    """A buffer of 128-byte descriptors, followed by room for `copies` sets that the kernel gives their addresses."""
+
+    recipes: tuple[TensorMap, ...]
+    copies: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel over a one-dimensional range. Its parameters are the buffers, then `const Sizes sizes`.
+
+    `defines` and `sizes` both become macros. A size expands to a field of that last argument, so that one program
+    serves many shapes, unless it is 0 or 1 or the launch is pinned.
+    """
+
+    kernel: str
+    source: str  # OpenCL C, which may include the headers of faltung/kernels
+    buffers: tuple[str | TensorMaps | None, ...]  # None is a null pointer
+    groups: int
+    group_size: int
+    defines: Mapping[str, int | str] = field(default_factory=dict)
+    sizes: Mapping[str, int | float] = field(default_factory=dict)
+    pinned: bool = False
+    weights_only: bool = False  # reads w alone, and no later launch overwrites what it writes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches that run one after the other."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+
+    def pin(self) -> "Plan":
+        """The plan with every size compiled in."""
+        return replace(self, launches=tuple(replace(launch, pinned=True) for launch in self.launches))

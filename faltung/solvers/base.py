@@ -1,0 +1,79 @@
+"""The contract of a solver."""
+
+import abc
+import enum
+from dataclasses import dataclass
+
+from faltung.plan import DeviceInfo, Plan
+from faltung.problem import Problem
+from faltung.solvers.cost import roofline_ms
+from faltung.solvers.requirements import Refusal, Requirement, float64_where_needed
+from faltung.solvers.space import Config, Space
+
+
+class Family(enum.IntEnum):
+    """The algorithms, by MIOpen's numbers."""
+
+    GEMM = 0
+    DIRECT = 1
+    WINOGRAD = 3
+    IMPLICIT_GEMM = 5
+
+
+class Solver(abc.ABC):
+    """One algorithm. It is pure, and every method is given the canonical form of a problem that has a result."""
+
+    name: str
+    id: int = 0  # 0 until it is registered, for a solver that brings none
+    family: Family = Family.DIRECT
+    requires: tuple[Requirement, ...] = ()
+    space: Space = Space()
+    revision: int = 1  # raised when a change makes the stored times of this solver meaningless
+
+    @abc.abstractmethod
+    def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
+        """The launches, in at most `device.workspace_limit` bytes of workspace if that can be done."""
+
+    def space_on(self, device: DeviceInfo) -> Space:
+        """The part of the tuning space that can run on this device."""
+        return self.space
+
+    def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
+        """A guess at the time, which orders the candidates of untuned calls and of tuning."""
+        return roofline_ms(problem, device, efficiency=0.05)
+
+    def configs(self, problem: Problem, device: DeviceInfo) -> list[Config]:
+        """The configurations for a problem that is not refused, the most promising first."""
+        return sorted(self.space_on(device), key=lambda config: self.estimate_ms(problem.canonical, device, config))
+
+    def refusals(self, problem: Problem, device: DeviceInfo) -> list[Refusal]:
+        """Every requirement that is not met."""
+        checks = (float64_where_needed, *self.requires)
+        unmet = [refusal for check in checks if (refusal := check(problem.canonical, device))]
+        if not unmet and not self.space_on(device):
+            return [Refusal("device", "room for one of the solver's tiles", device.name)]
+        return unmet
+
+    def __repr__(self) -> str:
+        return f"{self.id}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """All that it takes to plan a problem. A pinned plan has its sizes compiled in."""
+
+    solver: Solver
+    config: Config
+    pinned: bool = False
+
+    def plan(self, problem: Problem, device: DeviceInfo) -> Plan:
+        if not problem.result.size:
+            return Plan(())
+        plan = self.solver.plan(problem.canonical, device, self.config)
+        return plan.pin() if self.pinned else plan
+
+
+def workspace_refusal(plan: Plan, device: DeviceInfo) -> Refusal | None:
+    if plan.workspace_bytes <= device.workspace_limit:
+        return None
+    return Refusal("workspace limit", f"{plan.workspace_bytes} bytes", device.workspace_limit)

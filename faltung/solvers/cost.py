@@ -1,0 +1,27 @@
+"""Rough rates of a device, from which solvers estimate their times. Only the order of the estimates matters."""
+
+from faltung.plan import DeviceInfo
+from faltung.problem import Problem
+
+_GPU_LANES = 128  # multiply-adds a clock in one compute unit
+_BYTES_PER_UNIT_CLOCK = {True: 4, False: 11}  # of memory traffic, on a CPU and on a GPU
+
+
+def unit_flops_per_ms(device: DeviceInfo) -> float:
+    """The plain fp32 peak of one compute unit."""
+    lanes = 2 * device.vector_width if device.is_cpu else _GPU_LANES
+    return 2e3 * lanes * device.clock_mhz
+
+
+def traffic_ms(nbytes: float, device: DeviceInfo) -> float:
+    return nbytes / (1e3 * _BYTES_PER_UNIT_CLOCK[device.is_cpu] * device.compute_units * device.clock_mhz)
+
+
+def launch_ms(device: DeviceInfo) -> float:
+    return 0.015 if device.is_cpu else 0.004
+
+
+def roofline_ms(problem: Problem, device: DeviceInfo, efficiency: float) -> float:
+    """One launch that reaches this share of the plain fp32 peak."""
+    arithmetic = problem.flops / (efficiency * unit_flops_per_ms(device) * device.compute_units)
+    return launch_ms(device) + max(arithmetic, traffic_ms(problem.nbytes, device))

@@ -1,0 +1,73 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from faltung import settings, solvers
+from faltung.problem import DTYPES
+from faltung.runtime import get_device
+
+KEPT_VARIABLES = ("FALTUNG_DEVICE", "FALTUNG_CUSTOM_CACHE_DIR")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--commands", type=Path, help="a folder of real MIOpenDriver commands and logs")
+    parser.addoption("--big", action="store_true", help="also run the tests that need gigabytes")
+
+
+def pytest_configure(config):
+    markers = {family.name.lower(): "solvers of this family" for family in solvers.Family}
+    markers |= {dtype.name: "operands of this type" for dtype in DTYPES}
+    markers |= {"gpu": "needs a GPU", "cpu": "needs a CPU device", "big": "needs gigabytes, and --big"}
+    for name, meaning in markers.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    # Compiled kernels are shared between tests and runs; nothing else is.
+    os.environ.setdefault("FALTUNG_CUSTOM_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    for name in [name for name in os.environ if name.startswith(("FALTUNG_", "MIOPEN_"))]:
+        if name not in KEPT_VARIABLES:
+            del os.environ[name]
+    home = tempfile.TemporaryDirectory()
+    config.add_cleanup(home.cleanup)
+    os.environ["FALTUNG_HOME"] = home.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("big") and not item.config.getoption("--big"):
+        pytest.skip("needs --big")
+    for kind in ("gpu", "cpu"):
+        if item.get_closest_marker(kind) and get_device().hardware.is_cpu != (kind == "cpu"):
+            pytest.skip(f"needs a {kind.upper()}")
+
+
+@pytest.fixture(autouse=True)
+def set_variables(monkeypatch, tmp_path):
+    """Gives each test an empty home, and returns a function that sets environment variables."""
+
+    def set_all(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        settings.current.cache_clear()
+
+    set_all(FALTUNG_HOME=tmp_path / "home")
+    yield set_all
+    settings.current.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def device():
+    return get_device()
+
+
+@pytest.fixture
+def commands(request):
+    return request.config.getoption("--commands") or pytest.skip("needs --commands")
+
+
+@pytest.fixture
+def plant():
+    """Returns a function that registers a solver until the test ends."""
+    planted = []
+    yield lambda solver: planted.append(solvers.register(solver)) or solver
+    for solver in planted:
+        solvers.unregister(solver)
