@@ -32,6 +32,18 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^;,\s]+", text))
 
 
+def _choice(*names: str) -> Callable[[str], str]:
+    """Reads one of the names, in any case, or its number. The first is number 1."""
+
+    def parse(text: str) -> str:
+        spellings = {spelt: name for i, name in enumerate(names, start=1) if name for spelt in (name, str(i))}
+        if text.upper() not in spellings:
+            raise ValueError(f"use one of {', '.join(filter(None, names))}, or its number")
+        return spellings[text.upper()]
+
+    return parse
+
+
 def _path(text: str) -> Path | None:
     return Path(text).expanduser().absolute() if text else None
 
@@ -65,6 +77,28 @@ class Settings:
     custom_cache_dir: Path | None = _variable(None, _path, "The folder of compiled kernels.", miopen=True)
     disable_cache: bool = _variable(False, _boolean, "True keeps compiled kernels in memory only.", miopen=True)
     compile_parallel_level: int | None = _variable(None, _count, "How many processes compile at once.", miopen=True)
+    find_mode: str | None = _variable(
+        None,
+        _choice("NORMAL", "FAST", "HYBRID", "", "DYNAMIC_HYBRID", "TRUST_VERIFY", "TRUST_VERIFY_FULL"),
+        "When to measure. Unset, a library call never does, and the driver does unless it has a record.",
+        miopen=True,
+    )
+    find_enforce: str = _variable(
+        "NONE",
+        _choice("NONE", "DB_UPDATE", "SEARCH", "SEARCH_DB_UPDATE", "DB_CLEAN"),
+        "When to tune, and whether a record stops that.",
+        miopen=True,
+    )
+    tuning_time_ms_max: int | None = _variable(None, _count, "The time for tuning one problem.", miopen=True)
+    user_db_path: Path | None = _variable(None, _path, "The folder of the user's database.", miopen=True)
+    system_db_path: Path | None = _variable(None, _path, "A folder of further shipped records.", miopen=True)
+    debug_disable_find_db: bool = _variable(False, _boolean, "True uses and stores no record.", miopen=True)
+    debug_disable_user_db: bool = _variable(False, _boolean, "True leaves the user's database alone.", miopen=True)
+    debug_disable_system_db: bool = _variable(False, _boolean, "True hides the shipped records.", miopen=True)
+    enable_logging: bool = _variable(False, _boolean, "True logs each library call with its arguments.", miopen=True)
+    enable_logging_cmd: bool = _variable(False, _boolean, "True logs a command that replays each call.", miopen=True)
+    log_level: int = _variable(0, _count, "1 quiet, 2 fatal, 3 error, 4 warning, 5 info, 6 and 7 debug.", miopen=True)
+    check_numerics: int = _variable(0, _count, "Bits that check each call's tensors for NaN and infinity.", miopen=True)
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
@@ -77,6 +111,10 @@ class Settings:
                 except ValueError as error:
                     raise SettingError(f"{name} is {environment[name]!r}: {error}.") from None
         return cls(**values)
+
+    @property
+    def database_folder(self) -> Path:
+        return self.user_db_path or self.home or platformdirs.user_data_path("faltung")
 
     @property
     def cache_folder(self) -> Path:

@@ -5,7 +5,7 @@ import re
 import struct
 from importlib import resources
 
-from faltung.plan import Launch
+from faltung.plans import Launch
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
 

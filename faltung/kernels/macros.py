@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from faltung.kernels import read
-from faltung.plan import DeviceInfo, Launch, TensorMaps
+from faltung.plans import DeviceInfo, Launch, TensorMaps
 from faltung.problem import FLOAT64, Problem, Tensor
 from faltung.problem.dtypes import is_integer, sum_type
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Problem, Tensor
@@ -17,6 +16,7 @@ _LIMITS = {
     FLOAT16: (5e-4, 2.0**-11, 2.0**-12),
     BFLOAT16: (4e-3, 2.0**-8, 2.0**-12),
 }
+_SMALLEST_NORMAL = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-14, BFLOAT16: 2.0**-126}
 _TF32_RMS, _TF32_ABSOLUTE = 5e-4, 2.0**-6
 _SAMPLE = 2**16  # elements that stand for a tensor's RMS
 _CHUNK = 2**18
@@ -82,7 +82,8 @@ def _scale(problem: Problem, storage: Mapping[str, Array]) -> float:
     arguments = [abs(value) for value in epilogue.activation_args]
     if epilogue.activation == "power":  # its slope four scales from 0
         shift, factor, exponent = arguments
-        return max(scale * factor * exponent, 1.0) * max(shift + 4 * factor * scale, 1.0) ** max(exponent - 1, 0)
+        base = max(shift + 4 * factor * scale, 1.0)
+        return max(scale * factor * exponent, 1.0) * math.pow(base, max(exponent - 1, 0))
     if epilogue.activation in ("leaky_relu", "elu", "tanh"):
         return scale * max(math.prod(arguments), 1.0)
     if epilogue.activation in ("sigmoid", "softplus"):  # not 0 at 0, so they round at this size
@@ -100,7 +101,7 @@ def tolerance(problem: Problem, storage: Mapping[str, Array]) -> Tolerance:
         rms *= 2
     if problem.allow_tf32:
         rms, absolute = max(rms, _TF32_RMS), _TF32_ABSOLUTE
-    smallest_normal = float(ml_dtypes.finfo(dtype).smallest_normal)  # below it, rounding errors stop shrinking
+    smallest_normal = _SMALLEST_NORMAL[dtype]  # below it, rounding errors stop shrinking
     scale = max(_scale(problem, storage), smallest_normal)
     return Tolerance(rms, relative, absolute * scale + relative * smallest_normal, scale)
 

@@ -87,7 +87,9 @@ def _sums(problem: Problem, storage: Mapping[str, Array]) -> Array:
         if problem.direction is BACKWARD_WEIGHTS:
             fine_images, coarse_images = (_channels_last(t.view(storage[t.buffer])[batch]) for t in (fine, coarse))
             for tap, in_fine, in_coarse in _overlaps(problem):
-                sums[..., *tap] += _rows(coarse_images[in_coarse]).swapaxes(1, 2) @ _rows(fine_images[in_fine])
+                sums[:, :, :, tap[0], tap[1], tap[2]] += _rows(coarse_images[in_coarse]).swapaxes(1, 2) @ _rows(
+                    fine_images[in_fine]
+                )
             continue
         source = _channels_last(problem.operands[0].view(storage[problem.operands[0].buffer])[batch])
         target = np.zeros(np.moveaxis(sums[batch], 2, -1).shape)

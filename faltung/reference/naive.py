@@ -3,7 +3,7 @@
 import math
 
 from faltung.kernels.macros import ceil_div, launch
-from faltung.plan import DeviceInfo, Plan
+from faltung.plans import DeviceInfo, Plan
 from faltung.problem import BACKWARD_WEIGHTS, FORWARD, INT8, Problem
 from faltung.problem.tensor import CHANNEL
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from faltung import kernels
 from faltung.kernels.macros import ceil_div
-from faltung.plan import Launch, Plan
+from faltung.plans import Launch, Plan
 from faltung.problem import FLOAT32, FLOAT64, Problem, Tensor
 from faltung.problem.dtypes import Array, is_integer
 from faltung.reference import cpu

@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from faltung import settings
 from faltung.errors import DeviceError, OutOfMemoryError
-from faltung.plan import DeviceInfo
+from faltung.plans import DeviceInfo
 from faltung.problem import DType
 from faltung.problem.dtypes import Array
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pyopencl as cl
 
 from faltung import kernels
-from faltung.plan import WORKSPACE, Launch, Plan, TensorMaps
+from faltung.plans import WORKSPACE, Launch, Plan, TensorMaps
 from faltung.runtime import nvidia, programs
 from faltung.runtime.device import Buffer, Device, Event, driver_call, driver_error, refuse_after_fork
 

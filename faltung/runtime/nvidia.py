@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from faltung.errors import DeviceError
-from faltung.plan import TensorMap, TensorMaps
+from faltung.plans import TensorMap, TensorMaps
 from faltung.problem.dtypes import Array
 
 MAP_BYTES = 128

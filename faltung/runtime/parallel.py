@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from faltung import kernels, settings
 from faltung.errors import BuildError
-from faltung.plan import Plan
+from faltung.plans import Plan
 from faltung.runtime import programs
 from faltung.runtime.device import Device
 from faltung.runtime.discovery import opencl_devices

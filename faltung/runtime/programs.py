@@ -27,7 +27,7 @@ def _build(program: cl.Program, device: cl.Device) -> cl.Program:
     with _compiler_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
-            program.build(_OPTIONS, [device], cache_dir=False)
+            program.build(_OPTIONS, [device], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise BuildError(f"A kernel did not compile for {device.name.strip()}: {error}") from None
     return program

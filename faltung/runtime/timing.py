@@ -7,7 +7,7 @@ from collections.abc import Callable
 import pyopencl as cl
 
 from faltung import kernels
-from faltung.plan import Launch, Plan
+from faltung.plans import Launch, Plan
 from faltung.runtime.device import Device, driver_call
 from faltung.runtime.executable import Executable
 

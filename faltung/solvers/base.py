@@ -4,7 +4,7 @@ import abc
 import enum
 from dataclasses import dataclass
 
-from faltung.plan import DeviceInfo, Plan
+from faltung.plans import DeviceInfo, Plan
 from faltung.problem import Problem
 from faltung.solvers.cost import roofline_ms
 from faltung.solvers.requirements import Refusal, Requirement, float64_where_needed

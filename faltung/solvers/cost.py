@@ -1,6 +1,6 @@
 """Rough rates of a device, from which solvers estimate their times. Only the order of the estimates matters."""
 
-from faltung.plan import DeviceInfo
+from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 
 _GPU_LANES = 128  # multiply-adds a clock in one compute unit

@@ -1,6 +1,6 @@
 """The reference's kernel as a solver of last resort, under MIOpen's names and ids."""
 
-from faltung.plan import DeviceInfo, Plan
+from faltung.plans import DeviceInfo, Plan
 from faltung.problem import Direction, Problem
 from faltung.reference.naive import naive_plan
 from faltung.solvers.base import Family, Solver

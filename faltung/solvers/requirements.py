@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from faltung.plan import DeviceInfo
+from faltung.plans import DeviceInfo
 from faltung.problem import FLOAT64, INT32, Problem
 
 
