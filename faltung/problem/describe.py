@@ -45,7 +45,7 @@ def layout_order(name: str, rank: int) -> tuple[int, ...]:
     return tuple(letters.index(letter) for letter in name.upper())
 
 
-def _integer(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -63,7 +63,7 @@ def _entries(name: str, value: Any, count: int, what: str) -> list[Any]:
 
 
 def _per_axis(name: str, value: PerAxis, rank: int, least: int) -> tuple[int, ...]:
-    return tuple(_integer(name, entry, least) for entry in _entries(name, value, rank, "one per spatial axis"))
+    return tuple(whole_number(name, entry, least) for entry in _entries(name, value, rank, "one per spatial axis"))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _padding_pairs(
     if not isinstance(padding, str):
         entries = _entries("padding", padding, len(sizes), "one per spatial axis, each a number or a pair")
         return [
-            tuple(_integer("padding", p, 0) for p in _entries("padding", e, 2, "before and after")) for e in entries
+            tuple(whole_number("padding", p, 0) for p in _entries("padding", e, 2, "before and after")) for e in entries
         ]
     if padding == "valid":
         return [(0, 0)] * len(sizes)
@@ -227,9 +227,9 @@ def describe(
     allow_tf32: bool = False,
 ) -> Problem:
     """The problem on the buffers "x", "w" and "y". Shapes are in PyTorch's order, whatever the layouts."""
-    x_shape = tuple(_integer("The shape of x", size, 0) for size in x_shape)
-    w_shape = tuple(_integer("The shape of w", size, 0) for size in w_shape)
-    groups = _integer("groups", groups, 1)
+    x_shape = tuple(whole_number("The shape of x", size, 0) for size in x_shape)
+    w_shape = tuple(whole_number("The shape of w", size, 0) for size in w_shape)
+    groups = whole_number("groups", groups, 1)
     channels = _output_channels(x_shape, w_shape, groups, transposed)
     axes = _axes(x_shape, w_shape, stride, padding, dilation, output_padding, transposed)
     y_shape = (x_shape[0], channels, *(axis.output_size(transposed) for axis in axes))
