@@ -49,7 +49,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class TensorMaps:
-    """A buffer of 128-byte descriptors, followed by room for `copies` sets that the kernel gives their addresses."""
+    """A buffer with `copies` sets of 128-byte descriptors, in which the kernel sets the addresses."""
 
     recipes: tuple[TensorMap, ...]
     copies: int

@@ -12,13 +12,18 @@ from faltung.problem.dtypes import is_integer, sum_type
 
 # Tiles overhang their tensors, and kernels form the positions of elements that they then leave unread.
 _INDEX_HEADROOM = 2
+_GPU_WALKERS, _CPU_WALKERS = 256, 16  # in a work-group
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _needs_wide_indices(problem: Problem, tensors: Sequence[Tensor], work_items: int) -> bool:
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def _needs_wide_indices(problem: Problem, tensors: Sequence[Tensor], reach: int) -> bool:
     plain = problem.canonical
     overhangs = [
         abs(before) + size * stride + taps * dilation
@@ -26,9 +31,12 @@ def _needs_wide_indices(problem: Problem, tensors: Sequence[Tensor], work_items:
             plain.padding, plain.y.spatial, plain.stride, plain.filter_size, plain.dilation, strict=True
         )
     ]
-    padded = plain.x.span.stop + sum(map(math.prod, zip(overhangs, map(abs, plain.x.strides[3:]), strict=True)))
+    padded = (
+        image.span.stop + sum(map(math.prod, zip(overhangs, map(abs, image.strides[3:]), strict=True)))
+        for image in (plain.x, plain.y)
+    )
     extents = itertools.chain.from_iterable((tensor.span.stop, tensor.size) for tensor in tensors)
-    return max(padded, work_items, *extents) * _INDEX_HEADROOM >= 2**31
+    return max(*padded, reach, *extents) * _INDEX_HEADROOM >= 2**31
 
 
 def _real_type(problem: Problem, device: DeviceInfo) -> str:
@@ -49,22 +57,24 @@ def launch(
     defines: Mapping[str, int | str] | None = None,
     sizes: Mapping[str, int] | None = None,
     maps: TensorMaps | None = None,
+    reach: int = 0,
     **options: Any,
 ) -> Launch:
     """The launch of a kernel that takes `reads`, any tensor maps, and EPILOGUE_PARAMETERS to write the result.
 
     A tensor read as X gets the macros X_TYPE, X_OFFSET and X_STRIDE_0 to X_STRIDE_5, one per axis.
-    `file` names a source of this folder, or is OpenCL C itself.
+    `file` names a source of this folder, or is OpenCL C itself. `reach` is the largest index that the kernel forms
+    beyond the positions in these tensors.
     """
     epilogue = problem.epilogue
     fused = {name.upper(): tensor for name, tensor in epilogue.tensors.items()}
     tensors = {**reads, "OUT": problem.result, **fused}
-    wide = device.wide_indices or _needs_wide_indices(problem, list(tensors.values()), groups * group_size)
+    wide = device.wide_indices or _needs_wide_indices(problem, [*tensors.values()], max(reach, groups * group_size))
     all_defines: dict[str, int | str] = {
         "INDEX": "long" if wide else "int",
         "REAL": _real_type(problem, device),
         "SUM_TYPE": sum_type(problem.dtype).name,
-        "IS_CPU": device.is_cpu,
+        "HAS_PTX": "ptx" in device.features,
         "HAS_EPILOGUE": bool(epilogue.parts),
         "ACTIVATION": f"activation_{epilogue.activation}",
     }
@@ -88,6 +98,57 @@ def launch(
         {**all_sizes, **(sizes or {})},
         **options,
     )
+
+
+def walking_launch(
+    file: str,
+    problem: Problem,
+    device: DeviceInfo,
+    source: Tensor,
+    shape: Sequence[int],
+    order: Sequence[int],
+    *,
+    lanes: int,
+    sharers: int = 1,
+    defines: Mapping[str, int | str],
+    sizes: Mapping[str, int],
+    **options: Any,
+) -> Launch:
+    """The launch of the kernel named as its file, which reads SOURCE and uses walk.h to walk `shape` in `order`.
+
+    `sharers` work-items take each run of `lanes` elements.
+    """
+    extents = [shape[axis] for axis in order]
+    runs = math.prod(extents[:-1]) * ceil_div(extents[-1], lanes)
+    group_size = _CPU_WALKERS if device.is_cpu else min(_GPU_WALKERS, device.max_group_size)
+    return launch(
+        file,
+        file.removesuffix(".cl"),
+        problem,
+        device,
+        {"SOURCE": source},
+        groups=ceil_div(runs * sharers, group_size),
+        group_size=group_size,
+        defines={
+            **{f"AXIS_{i}": axis for i, axis in enumerate(order)},
+            "OUT_LANES": lanes,
+            "SHARERS": sharers,
+            **defines,
+        },
+        sizes={**{f"EXTENT_{i}": extent for i, extent in enumerate(extents)}, **sizes},
+        **options,
+    )
+
+
+def wgmma_operands(columns: int) -> dict[str, int | str]:
+    """For hopper.h: the operand lists of a wgmma with this many columns, which the preprocessor cannot write."""
+    count = columns // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    return {
+        "WGMMA_COLUMNS": columns,
+        "WGMMA_REGISTERS": f'"{{{registers}}}, %{count}, %{count + 1}"',
+        "WGMMA_SUMS(sums)": ", ".join(f'"+f"((sums)[{i}])' for i in range(count)),
+    }
 
 
 def geometry(problem: Problem) -> dict[str, int]:

@@ -42,28 +42,7 @@ typedef INDEX index_t;
 // Adjacent elements that the host has shown to be aligned as a vector. GPUs move only those in one instruction.
 #define ALIGNED(space, scalar, n, p) (*(space VECTOR(scalar, n) *)(p))
 
-#define DEFINE_16_BIT_CONVERSIONS(n, suffix)                                                           \
-    INLINE VECTOR(float, n) widen_float16_##n(VECTOR(ushort, n) bits) {                                \
-        return vload_half##suffix(0, (const half *)&bits);                                             \
-    }                                                                                                  \
-    INLINE VECTOR(ushort, n) narrow_float16_##n(VECTOR(float, n) value) {                              \
-        VECTOR(ushort, n) bits;                                                                        \
-        vstore_half##suffix##_rte(value, 0, (half *)&bits);                                            \
-        return bits;                                                                                   \
-    }                                                                                                  \
-    INLINE VECTOR(float, n) widen_bfloat16_##n(VECTOR(ushort, n) bits) {                               \
-        return REINTERPRET(float, n)(CONVERT(uint, n)(bits) << 16);                                    \
-    }                                                                                                  \
-    INLINE VECTOR(ushort, n) narrow_bfloat16_##n(VECTOR(float, n) value) {                             \
-        const VECTOR(uint, n) bits = REINTERPRET(uint, n)(value);                                      \
-        const VECTOR(uint, n) to_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;                  \
-        return CONVERT(ushort, n)(value != value ? (VECTOR(uint, n))0x7fc0u : to_even);                \
-    }
-DEFINE_16_BIT_CONVERSIONS(1, )
-DEFINE_16_BIT_CONVERSIONS(2, 2)
-DEFINE_16_BIT_CONVERSIONS(4, 4)
-DEFINE_16_BIT_CONVERSIONS(8, 8)
-DEFINE_16_BIT_CONVERSIONS(16, 16)
+#include "sixteen_bits.h"
 
 // WIDEN gives the n stored elements of `type` as a vector of `scalar`.
 #define widen_float16(n, v) JOIN(widen_float16_, n)(v)

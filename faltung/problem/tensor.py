@@ -84,6 +84,23 @@ class Tensor:
     def channels_last(self) -> bool:
         return self.order[-1] in (GROUP, CHANNEL)
 
+    def run(self, axes: Sequence[int]) -> tuple[int, int, set[int]]:
+        """How far a walk over these axes, fastest first, keeps one step: the elements, the step, and the axes."""
+        length, step, walked = 1, 0, set()
+        for axis in axes:
+            if length > 1 and self.shape[axis] > 1 and self.strides[axis] != length * step:
+                break
+            step = step if length > 1 else self.strides[axis]
+            length *= self.shape[axis]
+            walked.add(axis)
+        return length, step, walked
+
+    def is_aligned(self, axes: Sequence[int], lanes: int) -> bool:
+        """Whether a walk over these axes meets whole vectors of `lanes` elements, each at a multiple of that."""
+        length, step, walked = self.run(axes)
+        others = (stride for axis, stride in enumerate(self.strides) if axis not in walked)
+        return step == 1 and math.gcd(length, self.offset, *others) % lanes == 0
+
     def take(self, axis: int, indices: range) -> "Tensor":
         """The view of these indices along one axis."""
         shape, strides = list(self.shape), list(self.strides)

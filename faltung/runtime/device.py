@@ -75,7 +75,7 @@ class Device:
             memory_bytes=handle.global_mem_size,
             max_buffer_bytes=handle.max_mem_alloc_size,
             workspace_limit=min(handle.max_mem_alloc_size, handle.global_mem_size // 8),
-            vector_width=handle.native_vector_width_float,
+            vector_width=min(max(handle.native_vector_width_float, 4), 16),
             has_float64="cl_khr_fp64" in handle.extensions.split(),
         )
 

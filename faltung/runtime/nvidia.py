@@ -89,4 +89,4 @@ def encode(maps: TensorMaps) -> Array:
         descriptors = [_encode_one(cuda, recipe) for recipe in maps.recipes]
     finally:
         cuda.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-    return np.tile(np.concatenate(descriptors), 1 + maps.copies)
+    return np.tile(np.concatenate(descriptors), maps.copies)

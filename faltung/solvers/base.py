@@ -34,8 +34,8 @@ class Solver(abc.ABC):
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         """The launches, in at most `device.workspace_limit` bytes of workspace if that can be done."""
 
-    def space_on(self, device: DeviceInfo) -> Space:
-        """The part of the tuning space that can run on this device."""
+    def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
+        """The part of the tuning space that can run this problem on this device."""
         return self.space
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
@@ -44,13 +44,14 @@ class Solver(abc.ABC):
 
     def configs(self, problem: Problem, device: DeviceInfo) -> list[Config]:
         """The configurations for a problem that is not refused, the most promising first."""
-        return sorted(self.space_on(device), key=lambda config: self.estimate_ms(problem.canonical, device, config))
+        plain = problem.canonical
+        return sorted(self.space_for(plain, device), key=lambda config: self.estimate_ms(plain, device, config))
 
     def refusals(self, problem: Problem, device: DeviceInfo) -> list[Refusal]:
         """Every requirement that is not met."""
         checks = (float64_where_needed, *self.requires)
         unmet = [refusal for check in checks if (refusal := check(problem.canonical, device))]
-        if not unmet and not self.space_on(device):
+        if not unmet and not self.space_for(problem.canonical, device):
             return [Refusal("device", "room for one of the solver's tiles", device.name)]
         return unmet
 

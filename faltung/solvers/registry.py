@@ -6,8 +6,12 @@ from faltung import settings
 from faltung.errors import ArgumentError, DTypeError, SettingError
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from faltung.solvers.base import Solver
+from faltung.solvers.im2col import Im2col
+from faltung.solvers.implicit_gemm import ImplicitGemm
 from faltung.solvers.naive import Naive
 from faltung.solvers.requirements import Refusal
+from faltung.solvers.wgmma import Wgmma
+from faltung.solvers.winograd import WINOGRAD_2X2, WINOGRAD_4X4
 
 _FIRST_CUSTOM_ID = 10_000
 
@@ -16,6 +20,11 @@ _solvers: list[Solver] = [
     Naive(FORWARD, 85),
     Naive(BACKWARD_DATA, 86),
     Naive(BACKWARD_WEIGHTS, 87),
+    Im2col(),
+    WINOGRAD_2X2,
+    WINOGRAD_4X4,
+    ImplicitGemm(),
+    Wgmma(),
 ]
 
 

@@ -50,6 +50,14 @@ def at_most(subject: str, measure: Callable[[Problem], int], limit: int, why: st
     return check
 
 
+def at_least(subject: str, measure: Callable[[Problem], int], limit: int, why: str = "") -> Requirement:
+    def check(problem: Problem, _: DeviceInfo) -> Refusal | None:
+        got = measure(problem)
+        return None if got >= limit else Refusal(subject, f"at least {limit}", got, why)
+
+    return check
+
+
 def feature(name: str, why: str = "") -> Requirement:
     """The device has passed the probe of this vendor path."""
 

@@ -1,0 +1,117 @@
+// Hopper's barriers, tensor copy engine and warpgroup products, as inline PTX.
+//
+// The OpenCL compiler targets sm_90 and rejects what only sm_90a has. SM_90A hides such instructions in a comment,
+// which runtime/nvidia.py uncovers. Addresses in local memory are 32-bit numbers.
+#include "types.h"
+
+#define SM_90A(text) "/*@" text "@*/"
+#define TEXT_OF(value) #value
+#define TEXT(value) TEXT_OF(value)
+#define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
+
+#define WARPGROUP 128
+#define MAP_BYTES 128
+#define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles
+#define LINE 64         // its elements
+#define BLOCK_BYTES (64 * LINE_BYTES)
+
+// The same in all threads of a warp, in a way that the compiler can see.
+INLINE uint warpgroup_index(void) {
+    uint index;
+    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(index) : "r"((uint)get_local_id(0) / WARPGROUP));
+    return index;
+}
+
+INLINE uint from_lane_xor(uint value, uint mask) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(mask));
+    return value;
+}
+
+#define RELEASE_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " TEXT(count) ";"))
+#define CLAIM_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " TEXT(count) ";"))
+
+INLINE void barrier_init(uint barrier, uint arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void show_to_copy_engine(void) { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+INLINE void barrier_arrive(uint barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory");
+}
+
+INLINE void barrier_expect(uint barrier, uint bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
+}
+
+// A wait of many seconds is a fault, and ends the kernel with an error instead of hanging the device.
+INLINE void barrier_wait(uint barrier, uint parity) {
+    asm volatile("{ .reg .pred done, again; .reg .u32 tries; mov.u32 tries, 0;\n"
+                 "WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000; @done bra DONE;\n"
+                 "add.u32 tries, tries, 1; setp.lt.u32 again, tries, 0x4000000; @again bra WAIT; trap;\n"
+                 "DONE: }" : : "r"(barrier), "r"(parity) : "memory");
+}
+
+// OpenCL does not tell the host where a buffer is, so each work-group writes that into its own copy of a map.
+INLINE void set_map_address(global uchar *map, global const void *address) {
+    asm volatile(SM_90A("tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;")
+                 : : "l"((ulong)map), "l"((ulong)address) : "memory");
+}
+
+INLINE void publish_maps(global uchar *maps, int count) {
+    asm volatile("fence.proxy.tensormap::generic.release.gpu;" : : : "memory");
+    UNROLL for (int i = 0; i < count; i++)
+        asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" : : "l"((ulong)(maps + i * MAP_BYTES)) : "memory");
+}
+
+// A copy from the tensor of `map` to `to` in local memory, which counts its bytes at `barrier`.
+typedef struct { uint to, barrier; global const uchar *map; } Copy;
+
+#define COPY(mode, coordinates)                                                                          \
+    "cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " coordinates
+#define COPY_OPERANDS(copy) "r"(copy.to), "l"((ulong)copy.map), "r"(copy.barrier)
+
+// Coordinates are innermost first.
+INLINE void copy_box(Copy copy, int first, int second, int third, int fourth) {
+    asm volatile(COPY("4d", "{%3, %4, %5, %6}], [%2];")
+                 : : COPY_OPERANDS(copy), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
+}
+
+// A line of channels from each of a run of pixels, which starts at (n, at) and is moved by `offset`. Both are (d, h, w).
+INLINE void copy_patches(Copy copy, int rank, int n, int channel, int3 at, int3 offset) {
+    const ushort d = offset.x, h = offset.y, w = offset.z;
+    if (rank == 1)
+        asm volatile(COPY("3d.im2col", "{%3, %4, %5}], [%2], {%6};")
+                     : : COPY_OPERANDS(copy), "r"(channel), "r"(at.z), "r"(n), "h"(w) : "memory");
+    else if (rank == 2)
+        asm volatile(COPY("4d.im2col", "{%3, %4, %5, %6}], [%2], {%7, %8};")
+                     : : COPY_OPERANDS(copy), "r"(channel), "r"(at.z), "r"(at.y), "r"(n), "h"(w), "h"(h) : "memory");
+    else
+        asm volatile(COPY("5d.im2col", "{%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};")
+                     : : COPY_OPERANDS(copy), "r"(channel), "r"(at.z), "r"(at.y), "r"(at.x), "r"(n), "h"(w), "h"(h), "h"(d)
+                     : "memory");
+}
+
+// Describes an operand to wgmma, from row or column `first` and term 16 * `slice` on. Its lines run along the depth,
+// or else across it, in blocks of 64 lines. The fields are the address, the two strides, and the 128-byte swizzle.
+INLINE ulong operand_at(uint address, bool along_depth, int first, int slice) {
+    const ulong strides = (ulong)(along_depth ? 1 : BLOCK_BYTES / 16) << 16 | (ulong)(8 * LINE_BYTES / 16) << 32;
+    const uint skipped_bytes = first * LINE_BYTES + slice * (along_depth ? 32 : 16 * LINE_BYTES);
+    return ((address & 0x3ffff) / 16 + skipped_bytes / 16) | strides | 1ul << 62;
+}
+
+// sums += a * b, for 64 rows, 16 terms and WGMMA_COLUMNS columns. The host writes the operand lists.
+// Thread t holds rows 16 * (t / 32) + t % 32 / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1}, at sums[4 * j + ...].
+#define ptx_name_float16 "f16"
+#define ptx_name_bfloat16 "bf16"
+#define PTX_NAME JOIN(ptx_name_, OPERAND_TYPE)
+#define WGMMA(sums, a, b, a_along_depth, b_along_depth)                                                  \
+    asm volatile(SM_90A("wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_COLUMNS) "k16.f32." PTX_NAME "." PTX_NAME " " \
+                        WGMMA_REGISTERS ", 1, 1, 1, 1 - " TEXT(a_along_depth) ", 1 - " TEXT(b_along_depth) ";")       \
+                 : WGMMA_SUMS(sums) : "l"(a), "l"(b))
+#define WGMMA_BEGIN() asm volatile(SM_90A("wgmma.fence.sync.aligned;") : : : "memory")
+#define WGMMA_COMMIT() asm volatile(SM_90A("wgmma.commit_group.sync.aligned;") : : : "memory")
+#define WGMMA_WAIT(pending) asm volatile(SM_90A("wgmma.wait_group.sync.aligned " #pending ";") : : : "memory")
+
+// Keeps the compiler from moving a use of the sums across a wait.
+#define WGMMA_PIN(sums) asm volatile("" : WGMMA_SUMS(sums) : : "memory")

@@ -1,0 +1,201 @@
+// The products of product.h on Hopper's tensor cores, for 16-bit operands.
+//
+// Tile   A work-group stays on its multiprocessor and takes jobs in turn. CONSUMERS warpgroups each own ROW_BLOCKS
+//        blocks of 64 rows by TILE_COLUMNS sums.
+// Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of 64 terms
+//        -(wgmma)-> registers -(shuffles, store_result)-> global. Copies run ahead into the next job.
+// Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, 1, g).
+//
+// Invariants
+//   - The copy engine yields 0 outside a tensor, so the main loop has no edge cases.
+//   - Tensor cores truncate as they add. With FLUSH_STEPS, their sums join plain totals after that many slices.
+#include "hopper.h"
+#include "product.h"
+
+#define ROW_BLOCKS (TILE_ROWS / 64 / CONSUMERS)
+#define A_BYTES (TILE_ROWS * LINE_BYTES)
+#define STAGE_BYTES (A_BYTES + TILE_COLUMNS * LINE_BYTES)
+#define SUMS (TILE_COLUMNS / 2)
+
+typedef struct { uint memory, stage, parity; } Ring;
+
+INLINE uint slice_of(Ring ring) { return ring.memory + ring.stage * STAGE_BYTES; }
+INLINE uint filled(Ring ring, uint stage) { return ring.memory + STAGES * STAGE_BYTES + 16 * stage; }
+INLINE uint emptied(Ring ring, uint stage) { return filled(ring, stage) + 8; }
+INLINE void advance(Ring *ring) { if (++ring->stage == STAGES) ring->stage = 0, ring->parity ^= 1; }
+
+typedef struct { index_t pixel, tap, filter; } Indices;
+
+INLINE void copy_image(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
+    const Digits pixel = pixel_digits(sizes, at.pixel);
+    const Digits tap = tap_in_image(sizes, part, tap_digits(sizes, part, at.tap));
+    const int3 corner = {CORNER_D, CORNER_H, CORNER_W};
+    copy_patches(copy, MAP_RANK, pixel.lead, part.group * C + tap.lead,
+                 corner + (int3)(pixel.d * STEP_D, pixel.h * STEP_H, pixel.w * STEP_W), (int3)(tap.d, tap.h, tap.w) - corner);
+}
+
+INLINE void copy_weights(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
+    const Digits tap = tap_in_weights(sizes, part, tap_digits(sizes, part, at.tap));
+    copy_box(copy, along_depth ? tap.lead : at.filter, (tap.d * R + tap.h) * S + tap.w,
+             along_depth ? at.filter : tap.lead, part.group);
+}
+
+INLINE void copy_features(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
+    copy_box(copy, at.filter, at.pixel, 0, part.group);
+}
+
+// An operand whose lines run along the depth comes in one box, and another in one for each 64 rows or columns.
+#define COPY_OPERAND(name, copy, axis, start, tile, term)                                                \
+    UNROLL for (int i = 0; i < (tile); i += name##_ALONG_DEPTH ? (tile) : LINE) {                        \
+        Indices at;                                                                                      \
+        at.axis = start + i, at.DEPTH = term;                                                            \
+        const Copy box = {copy.to + i * LINE_BYTES, copy.barrier, copy.map};                             \
+        JOIN(copy_, name##_TENSOR)(box, name##_ALONG_DEPTH, at, job.part, sizes);                        \
+    }
+
+INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
+    for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
+        const Job job = job_at(sizes, number);
+        _Pragma("unroll 1") for (index_t term = job.first; term < job.last; term += LINE) {
+            const Copy a = {slice_of(ring), filled(ring, ring.stage), maps}, b = {a.to + A_BYTES, a.barrier, maps + MAP_BYTES};
+            barrier_wait(emptied(ring, ring.stage), ring.parity ^ 1);
+            barrier_expect(a.barrier, STAGE_BYTES);
+            COPY_OPERAND(A, a, ROW, job.row, TILE_ROWS, term)
+            COPY_OPERAND(B, b, COLUMN, job.column, TILE_COLUMNS, term)
+            advance(&ring);
+        }
+    }
+}
+
+#define EACH_SUM(i, j) UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int j = 0; j < SUMS; j++)
+
+// A block's columns may take more than one instruction, whose sums start at sums[i] + j / 2.
+#define EACH_INSTRUCTION(i, j) \
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int j = 0; j < TILE_COLUMNS; j += WGMMA_COLUMNS)
+
+// The sums over the next `steps` slices of the ring.
+INLINE void multiply(float sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint warpgroup) {
+    const bool speaks_for_warp = get_local_id(0) % 32 == 0;
+    uint previous = 0;
+    EACH_SUM(i, j) sums[i][j] = 0;
+    EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+        const uint a = slice_of(*ring) + warpgroup * ROW_BLOCKS * BLOCK_BYTES, b = slice_of(*ring) + A_BYTES;
+        barrier_wait(filled(*ring, ring->stage), ring->parity);
+        WGMMA_BEGIN();
+        UNROLL for (int slice = 0; slice < LINE / 16; slice++)
+            EACH_INSTRUCTION(i, j)
+                WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, slice), operand_at(b, B_ALONG_DEPTH, j, slice),
+                      A_ALONG_DEPTH, B_ALONG_DEPTH);
+        WGMMA_COMMIT();
+        WGMMA_WAIT(1);
+        if (step && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
+        previous = ring->stage;
+        advance(ring);
+    }
+    WGMMA_WAIT(0);
+    EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
+    if (steps > 0 && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
+}
+
+// Four neighbouring threads exchange words, so that thread t ends with word t of each.
+INLINE uint4 transpose_among_four(uint4 mine) {
+    uint words[4] = {mine.x, mine.y, mine.z, mine.w};
+    UNROLL for (int mask = 1; mask < 4; mask *= 2)
+        UNROLL for (int low = 0; low < 4; low++) {
+            if (low & mask) continue;
+            const bool is_upper = get_local_id(0) & mask;
+            const uint got = from_lane_xor(is_upper ? words[low] : words[low + mask], mask);
+            words[low] = is_upper ? got : words[low], words[low + mask] = is_upper ? words[low + mask] : got;
+        }
+    return (uint4)(words[0], words[1], words[2], words[3]);
+}
+
+// Stores a thread's share of 32 columns of one row. `pairs` lie 8 columns apart, and are regrouped into a run.
+INLINE void store_pairs(float8 pairs, Target row, Target column, Job job, index_t first_column, EPILOGUE_PARAMETERS) {
+    const Site site = site_add(row.site, column.site);
+#if ROUND_FIRST  // half the words to exchange
+    const uint4 run = transpose_among_four(as_uint4(NARROW(OUT_TYPE, 8, pairs)));
+    if (row.count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = run;
+#else
+    float8 run;
+    run.even = as_float4(transpose_among_four(as_uint4(pairs.even)));
+    run.odd = as_float4(transpose_among_four(as_uint4(pairs.odd)));
+#if OUT_LANES == 8
+    if (row.count && column.count) store_result(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), column.count, run);
+#else
+    float lanes[8];
+    vstore8(run, 0, lanes);
+    UNROLL for (int i = 0; i < 8; i += OUT_LANES) {
+        const Target piece = column_target(sizes, job, first_column + i);
+        if (row.count && piece.count)
+            store_result(EPILOGUE_ARGUMENTS, site_add(row.site, piece.site), COLUMN_STEP(job), OUT_LANES, VLOAD(OUT_LANES, lanes + i));
+    }
+#endif
+#endif
+}
+
+INLINE void store_tile(float sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EPILOGUE_PARAMETERS) {
+    const uint member = get_local_id(0) % WARPGROUP;
+    const index_t first_row = job.row + warpgroup * ROW_BLOCKS * 64 + member / 32 * 16 + member % 32 / 4;
+    Target rows[2 * ROW_BLOCKS];
+    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8);
+    UNROLL for (int j = 0; j < TILE_COLUMNS / 32; j++) {
+        const index_t first_column = job.column + 32 * j + member % 4 * 8;
+        const Target column = column_target(sizes, job, first_column);
+        UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
+            const float *s = sums[i / 2] + 16 * j + i % 2 * 2;
+            const float8 pairs = {s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]};
+            store_pairs(pairs, rows[i], column, job, first_column, EPILOGUE_ARGUMENTS);
+        }
+    }
+}
+
+INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
+    for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
+        const Job job = job_at(sizes, number);
+        const int steps = CEIL_DIV(job.last - job.first, LINE);
+        float totals[ROW_BLOCKS][SUMS];
+#if FLUSH_STEPS
+        EACH_SUM(i, j) totals[i][j] = 0;
+        for (int done = 0; done < steps; done += FLUSH_STEPS) {
+            float sums[ROW_BLOCKS][SUMS];
+            multiply(sums, &ring, min(steps - done, FLUSH_STEPS), warpgroup);
+            EACH_SUM(i, j) totals[i][j] += sums[i][j];
+        }
+#else
+        multiply(totals, &ring, steps, warpgroup);
+#endif
+        store_tile(totals, job, warpgroup, EPILOGUE_ARGUMENTS);
+    }
+}
+
+KERNEL product_wgmma(global const operand_t *a, global const operand_t *b, global uchar *all_maps, EPILOGUE_PARAMETERS) {
+    local uchar memory[STAGES * (STAGE_BYTES + 16)] __attribute__((aligned(1024)));
+    const Ring ring = {LOCAL_ADDRESS(memory), 0, 0};
+    global uchar *maps = all_maps + get_group_id(0) * 2 * MAP_BYTES;
+    const bool is_producer = get_local_id(0) == CONSUMERS * WARPGROUP;
+    if (is_producer) {
+        set_map_address(maps, a + A_OFFSET);
+        set_map_address(maps + MAP_BYTES, b + B_OFFSET);
+        publish_maps(maps, 2);
+    } else if (get_local_id(0) < STAGES) {
+        barrier_init(filled(ring, get_local_id(0)), 1);
+        barrier_init(emptied(ring, get_local_id(0)), 4 * CONSUMERS);
+        show_to_copy_engine();
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    const uint warpgroup = warpgroup_index();
+    if (warpgroup == CONSUMERS) {
+#ifdef CONSUMER_REGISTERS
+        RELEASE_REGISTERS(PRODUCER_REGISTERS);
+#endif
+        if (is_producer) produce(ring, maps, sizes);
+    } else {
+#ifdef CONSUMER_REGISTERS
+        CLAIM_REGISTERS(CONSUMER_REGISTERS);
+#endif
+        consume(ring, warpgroup, EPILOGUE_ARGUMENTS);
+    }
+}

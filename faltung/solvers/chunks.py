@@ -1,0 +1,45 @@
+"""Cutting a problem into chunks whose intermediate tensors fit the workspace."""
+
+from dataclasses import replace
+
+from faltung.kernels.macros import ceil_div
+from faltung.plans import DeviceInfo
+from faltung.problem import BACKWARD_DATA, FORWARD, Problem
+from faltung.problem.tensor import HEIGHT, ITEM
+
+_ENOUGH_BYTES = {True: 2**26, False: 2**30}  # on a CPU and on a GPU: larger chunks are no faster
+_MAX_CHUNKS = 1024  # a limit that allows only smaller ones is not met, and the solver is refused
+
+
+def _even_ranges(count: int, most: int, multiple: int = 1) -> list[range]:
+    size = ceil_div(ceil_div(count, multiple), ceil_div(count, most)) * multiple
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _images(problem: Problem, images: range) -> Problem:
+    x, y = problem.x.take(ITEM, images), problem.y.take(ITEM, images)
+    per_image = problem.direction in (FORWARD, BACKWARD_DATA)
+    epilogue = problem.epilogue.viewed(lambda tensor: tensor.take(ITEM, images)) if per_image else problem.epilogue
+    return replace(problem, x=x, y=y, epilogue=epilogue)
+
+
+def _rows(problem: Problem, rows: range) -> Problem:
+    depth, height, width = problem.padding
+    problem = replace(problem, padding=(depth, height - rows.start * problem.stride[1], width))
+    if problem.direction is FORWARD:
+        return problem.with_result_view(lambda tensor: tensor.take(HEIGHT, rows))
+    return replace(problem, y=problem.y.take(HEIGHT, rows))
+
+
+def chunks(problem: Problem, device: DeviceInfo, free_bytes: int, band_bytes: int, band_rows: int = 1) -> list[Problem]:
+    """Runs of whole images, or else of bands of one image's y. The first chunk is the largest.
+
+    Chunks of a weight gradient each hold the whole result, and must be added up.
+    """
+    bands = ceil_div(problem.y.shape[HEIGHT], band_rows)
+    fitting = min(free_bytes, _ENOUGH_BYTES[device.is_cpu]) // band_bytes
+    fitting = max(fitting, ceil_div(problem.batch * bands, _MAX_CHUNKS))
+    if fitting >= bands or problem.direction is BACKWARD_DATA:
+        return [_images(problem, images) for images in _even_ranges(problem.batch, max(fitting // bands, 1))]
+    cuts = _even_ranges(problem.y.shape[HEIGHT], fitting * band_rows, band_rows)
+    return [_rows(_images(problem, range(n, n + 1)), rows) for n in range(problem.batch) for rows in cuts]

@@ -1,0 +1,212 @@
+"""A convolution as matrix products: the host's half of kernels/product.h, which explains the terms."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from faltung.kernels.macros import ceil_div, round_up
+from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Problem, Tensor
+from faltung.problem.tensor import CHANNEL, DEPTH, HEIGHT, ITEM, WIDTH
+
+PIXEL, TAP, FILTER = "pixel", "tap", "filter"
+IMAGE, WEIGHTS, FEATURES = "image", "weights", "features"
+_SPANNED_BY = {frozenset((PIXEL, TAP)): IMAGE, frozenset((FILTER, TAP)): WEIGHTS, frozenset((PIXEL, FILTER)): FEATURES}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How the work is cut: each job takes a tile of rows by columns, and `split_depth` terms."""
+
+    rows: int
+    columns: int
+    splits: int
+    split_depth: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """The columns run along the result's fastest axis, so that runs of them are stored together."""
+
+    problem: Problem
+    channel_block: int = 1  # above 1, taps hold their channels last, padded to a multiple of this
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        x, w, y = self.problem.x, self.problem.w, self.problem.y
+        if self.problem.direction is BACKWARD_DATA:
+            return {IMAGE: y, WEIGHTS: w.swap(ITEM, CHANNEL), FEATURES: x}
+        return {IMAGE: x, WEIGHTS: w, FEATURES: y}
+
+    def with_tensor(self, name: str, view: Tensor) -> "Product":
+        """The product with another view in the place of one of `tensors`."""
+        backward = self.problem.direction is BACKWARD_DATA
+        if name == WEIGHTS:
+            return replace(self, problem=replace(self.problem, w=view.swap(ITEM, CHANNEL) if backward else view))
+        problem = replace(self.problem, y=view) if (name == IMAGE) == backward else replace(self.problem, x=view)
+        return replace(self, problem=problem)
+
+    @functools.cached_property
+    def roles(self) -> tuple[str, str, str]:
+        """The axes of the rows, the columns and the depth."""
+        if self.problem.direction is BACKWARD_WEIGHTS:
+            return (TAP, FILTER, PIXEL) if self.fastest(WEIGHTS) == FILTER else (FILTER, TAP, PIXEL)
+        return (PIXEL, FILTER, TAP) if self.fastest(FEATURES) == FILTER else (FILTER, PIXEL, TAP)
+
+    @property
+    def operands(self) -> dict[str, tuple[str, str]]:
+        """For A and B, the tensor, and its axis that is not the depth."""
+        rows, columns, depth = self.roles
+        return {name: (_SPANNED_BY[frozenset((axis, depth))], axis) for name, axis in (("A", rows), ("B", columns))}
+
+    @property
+    def result(self) -> str:
+        return _SPANNED_BY[frozenset(self.roles[:2])]
+
+    @functools.cached_property
+    def phases(self) -> tuple[int, ...]:
+        return self.problem.stride if self.problem.direction is BACKWARD_DATA else (1, 1, 1)
+
+    @functools.cached_property
+    def steps(self) -> tuple[int, ...]:
+        """From one pixel to the next, in the image."""
+        return (1, 1, 1) if self.problem.direction is BACKWARD_DATA else self.problem.stride
+
+    @functools.cached_property
+    def skips(self) -> tuple[int, ...]:
+        """From one tap of a phase to the next, in the filter."""
+        return tuple(p // math.gcd(p, d) for p, d in zip(self.phases, self.problem.dilation, strict=True))
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, ...]:
+        """The pixels of one image in one phase."""
+        return tuple(map(ceil_div, self.tensors[FEATURES].spatial, self.phases))
+
+    @functools.cached_property
+    def live_phases(self) -> tuple[int, ...]:
+        """The phases that lie inside the result. A stride may be larger than it."""
+        return tuple(map(min, self.phases, self.tensors[FEATURES].spatial))
+
+    @property
+    def parts(self) -> int:
+        return self.problem.groups * math.prod(self.live_phases)
+
+    @property
+    def padded_channels(self) -> int:
+        return round_up(self.tensors[IMAGE].shape[CHANNEL], self.channel_block)
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        """The number of rows, of columns, and of terms in the deepest part."""
+        sizes = {
+            PIXEL: self.problem.batch * math.prod(self.grid),
+            TAP: self.padded_channels * math.prod(map(ceil_div, self.problem.filter_size, self.skips)),
+            FILTER: self.tensors[WEIGHTS].shape[ITEM],
+        }
+        return tuple(sizes[axis] for axis in self.roles)
+
+    @property
+    def mean_depth(self) -> float:
+        """The terms in a part, on average over the phases."""
+        if math.prod(self.phases) == 1:
+            return self.extents[2]
+        return self.padded_channels * math.prod(self.problem.filter_size) / math.prod(self.phases)
+
+    @functools.cached_property
+    def channels_last(self) -> bool:
+        """Whether the channel is the fastest digit of a tap."""
+        return self.channel_block > 1 or self.tensors[IMAGE].channels_last
+
+    @functools.cached_property
+    def reaches(self) -> list[range]:
+        """Per spatial axis, the positions in the image that pixel 0 of any phase can meet."""
+        problem = self.problem
+        axes = zip(problem.padding, problem.filter_size, problem.dilation, self.phases, self.live_phases, strict=True)
+        if problem.direction is BACKWARD_DATA:
+            return [range(ceil_div(pad - (r - 1) * d, s), (pad + live - 1) // s + 1) for pad, r, d, s, live in axes]
+        return [range(-pad, (r - 1) * d - pad + 1) for pad, r, d, _, _ in axes]
+
+    @functools.cached_property
+    def borders(self) -> tuple[bool, ...]:
+        """Per spatial axis, whether some tap falls outside the image."""
+        axes = zip(self.reaches, self.grid, self.steps, self.tensors[IMAGE].spatial, strict=True)
+        return tuple(reach.start < 0 or reach.stop + (count - 1) * step > size for reach, count, step, size in axes)
+
+    def fastest(self, tensor: str) -> str:
+        """The axis of the product along which a tensor's elements lie closest."""
+        view = self.tensors[tensor]
+        axis = [axis for axis in view.order if axis][-1]
+        if tensor == WEIGHTS:
+            return FILTER if axis == ITEM else TAP
+        return PIXEL if axis != CHANNEL else TAP if tensor == IMAGE else FILTER
+
+    def digits(self, tensor: str, axis: str) -> tuple[int, ...]:
+        """The tensor's axes that an axis of the product walks, fastest first, as far as it walks them whole."""
+        problem, phased = self.problem, math.prod(self.phases) > 1
+        pointwise = math.prod(problem.filter_size) == 1
+        if axis == FILTER:
+            return (ITEM if tensor == WEIGHTS else CHANNEL,)
+        if axis == PIXEL:
+            whole = tensor == FEATURES or (pointwise and math.prod(self.steps) == 1 and not any(problem.padding))
+            same_grid = self.tensors[tensor].spatial == self.grid
+            return (WIDTH, HEIGHT, DEPTH, ITEM) if whole and same_grid and not phased else ()
+        if tensor == IMAGE or phased or self.channel_block > 1:
+            return (CHANNEL,) if self.channels_last or pointwise else ()
+        return (CHANNEL, WIDTH, HEIGHT, DEPTH) if self.channels_last else (WIDTH, HEIGHT, DEPTH, CHANNEL)
+
+    def is_aligned(self, tensor: str, axis: str, lanes: int) -> bool:
+        """Whether each run of `lanes` indices, from a multiple of that on, is one aligned vector of the tensor."""
+        return self.tensors[tensor].is_aligned(self.digits(tensor, axis), lanes)
+
+    @functools.cached_property
+    def result_run(self) -> int:
+        """How many pixels or taps at a time lie evenly spaced in the result and in the epilogue's tensors."""
+        digits = self.digits(self.result, TAP if self.result == WEIGHTS else PIXEL)
+        return min(tensor.run(digits)[0] for tensor in (self.problem.result, *self.problem.epilogue.tensors.values()))
+
+    def stores_aligned(self, lanes: int) -> bool:
+        columns = self.roles[1]
+        return self.is_aligned(self.result, columns, lanes) and (columns == FILTER or self.result_run % lanes == 0)
+
+    def jobs(self, tiling: Tiling) -> int:
+        rows, columns, _ = self.extents
+        return self.parts * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.splits
+
+    def reach(self, tiling: Tiling) -> int:
+        """The largest index that a kernel forms, beyond the positions in its tensors."""
+        return max(self.problem.result.offset + tiling.splits * self.problem.result.size, *self.extents)
+
+    def defines(self) -> dict[str, int | str]:
+        defines: dict[str, int | str] = dict(zip(("ROW", "COLUMN", "DEPTH"), self.roles, strict=True))
+        return defines | dict(
+            OPERAND_TYPE=self.problem.dtype.name,
+            BACKWARD=self.problem.direction is BACKWARD_DATA,
+            RESULT_IS_WEIGHTS=self.result == WEIGHTS,
+            CHANNELS_LAST=self.channels_last,
+            ROWS_FIRST=self.roles[0] == FILTER,  # neighbouring jobs share their part of the image
+        )
+
+    def sizes(self, tiling: Tiling) -> dict[str, int]:
+        problem, (rows, columns, _) = self.problem, self.extents
+        shape = (*self.tensors[IMAGE].shape[1:], self.tensors[WEIGHTS].shape[ITEM], *problem.filter_size, *self.grid)
+        sizes = dict(zip("NCDHWKTRSOPQ", shape, strict=True))
+        strides = zip(problem.dilation, self.phases, self.skips, strict=True)
+        per_axis = dict(
+            STEP=self.steps,
+            PAD=problem.padding,
+            DILATION=problem.dilation,
+            PHASES=self.phases,
+            LIVE_PHASES=self.live_phases,
+            SKIP=self.skips,
+            INVERSE=tuple(pow(dilation * skip // phases, -1, skip) for dilation, phases, skip in strides),
+            RESULT=problem.result.spatial,
+        )
+        sizes |= {f"{name}_{axis}": values[i] for name, values in per_axis.items() for i, axis in enumerate("DHW")}
+        return sizes | dict(
+            C_PADDED=self.padded_channels,
+            RESULT_RUN=max(self.result_run, 1),
+            ROW_TILES=ceil_div(rows, tiling.rows),
+            COLUMN_TILES=ceil_div(columns, tiling.columns),
+            SPLITS=tiling.splits,
+            SPLIT_DEPTH=tiling.split_depth,
+            SPLIT_STRIDE=problem.result.size if tiling.splits > 1 else 0,
+        )

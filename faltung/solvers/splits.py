@@ -1,0 +1,87 @@
+"""Cutting long sums into splits, to fill the device and to keep them accurate, and adding the splits up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from faltung.kernels.macros import ceil_div, round_up, walking_launch
+from faltung.plans import DeviceInfo, Launch
+from faltung.problem import Epilogue, Problem, Tensor
+from faltung.problem.dtypes import sum_type
+from faltung.solvers.cost import launch_ms, traffic_ms
+from faltung.solvers.product import Product, Tiling
+from faltung.solvers.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What it takes to schedule a main loop's jobs."""
+
+    tile_rows: int
+    tile_columns: int
+    tile_depth: int
+    term_ms: float  # one job's time for each term, while the device is full
+    job_ms: float  # and for all else
+    slots: int  # the jobs that run at once
+    longest_sum: int  # that keeps the error within the limits
+
+
+def _partial_bytes(problem: Problem) -> int:
+    return problem.result.size * sum_type(problem.dtype).itemsize
+
+
+def schedule(product: Product, engine: Engine, device: DeviceInfo, free_bytes: int) -> tuple[float, Tiling]:
+    """The estimated time in ms of the best tiling, and that tiling. It exceeds `free_bytes` only for accuracy."""
+    depth, partial_bytes = max(product.extents[2], 1), _partial_bytes(product.problem)
+    tiles = product.jobs(Tiling(engine.tile_rows, engine.tile_columns, 1, depth))
+    fewest = ceil_div(depth, engine.longest_sum)
+    most = max(min(free_bytes // partial_bytes, ceil_div(depth, 2 * engine.tile_depth)), fewest)
+    first_wave = ceil_div(fewest * tiles, engine.slots)
+    filling = (waves * engine.slots // tiles for waves in range(first_wave, first_wave + 3))
+    options = []
+    for wanted in sorted({fewest, *(min(max(count, fewest), most) for count in filling)}):
+        split_depth = round_up(ceil_div(depth, wanted), engine.tile_depth)
+        splits = ceil_div(depth, split_depth)
+        job_ms = engine.job_ms + engine.term_ms * split_depth * product.mean_depth / depth
+        time_ms = max(ceil_div(tiles * splits, engine.slots) * job_ms, traffic_ms(product.problem.nbytes, device))
+        if splits > 1:
+            time_ms += launch_ms(device) + traffic_ms(1.5 * splits * partial_bytes, device)
+        options.append(
+            (launch_ms(device) + time_ms, Tiling(engine.tile_rows, engine.tile_columns, splits, split_depth))
+        )
+    return min(options, key=lambda option: option[0])
+
+
+def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: int) -> Launch:
+    """The launch that gives the problem's result from `splits` copies of `partials`, one behind the other."""
+    order = partials.order
+    lanes = device.vector_width if device.is_cpu else 4 if partials.is_aligned(order[-1:], 4) else 1
+    is_small = partials.size < 1024 * lanes * device.compute_units
+    aligned = {"SOURCE_ALIGNED": partials, "OUT_ALIGNED": problem.result}
+    return walking_launch(
+        "add_splits.cl",
+        problem,
+        device,
+        partials,
+        partials.shape,
+        order,
+        lanes=lanes,
+        sharers=8 if is_small and splits >= 16 and not device.is_cpu else 1,
+        defines={name: tensor.is_aligned(order[-1:], lanes) and not device.is_cpu for name, tensor in aligned.items()},
+        sizes=dict(SPLITS=splits, SPLIT_STRIDE=partials.size),
+        reach=partials.offset + splits * partials.size,
+    )
+
+
+def in_splits(
+    problem: Problem,
+    device: DeviceInfo,
+    workspace: Workspace,
+    splits: int,
+    order: Sequence[int],
+    main: Callable[[Problem], list[Launch]],
+) -> list[Launch]:
+    """`main` on the problem; or, with several splits, on the first of its partial sums, whose axes lie in `order`."""
+    if splits == 1:
+        return main(problem)
+    partials = workspace.take(sum_type(problem.dtype), problem.result.shape, order, copies=splits)
+    return [*main(problem.with_result(partials, Epilogue())), add_splits(problem, device, partials, splits)]
