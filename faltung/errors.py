@@ -35,3 +35,11 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 class NoSolverError(FaltungError, RuntimeError):
     """No solver can run the problem. The message gives each solver's reason."""
+
+
+class NumericsError(FaltungError, FloatingPointError):
+    """A tensor holds NaN or infinity, and CHECK_NUMERICS asks for an error."""
+
+
+class StorageError(FaltungError, OSError):
+    """A command on the database itself cannot use its file. No other call fails for that."""

@@ -7,6 +7,8 @@ from faltung.problem import DType
 
 WORKSPACE = "workspace"
 """The name of the scratch buffer. Its contents are undefined when a plan starts."""
+PACKED = "packed"
+"""The name of a second one, for what launches make of the weights alone. A reused plan may keep it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Launch:
     defines: Mapping[str, int | str] = field(default_factory=dict)
     sizes: Mapping[str, int | float] = field(default_factory=dict)
     pinned: bool = False
-    weights_only: bool = False  # reads w alone, and no later launch overwrites what it writes
+    weights_only: bool = False  # reads w alone, and writes PACKED
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,14 @@ class Plan:
     """Launches that run one after the other."""
 
     launches: tuple[Launch, ...]
-    workspace_bytes: int = 0
+    workspace_bytes: int = 0  # both scratch buffers together
+    packed_bytes: int = 0
+
+    @property
+    def scratch_bytes(self) -> dict[str, int]:
+        """The size of each scratch buffer that is used."""
+        sizes = {WORKSPACE: self.workspace_bytes - self.packed_bytes, PACKED: self.packed_bytes}
+        return {name: size for name, size in sizes.items() if size}
 
     def pin(self) -> "Plan":
         """The plan with every size compiled in."""

@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import platformdirs
 
 from faltung.errors import SettingError
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _TRUE = ("1", "on", "yes", "true", "enable", "enabled")
 _FALSE = ("0", "off", "no", "false", "disable", "disabled")
 
@@ -73,6 +75,7 @@ class Settings:
     debug_conv_direct_naive_conv_fwd: bool = _switch("`ConvDirectNaiveConvFwd`")
     debug_conv_direct_naive_conv_bwd: bool = _switch("`ConvDirectNaiveConvBwd`")
     debug_conv_direct_naive_conv_wrw: bool = _switch("`ConvDirectNaiveConvWrw`")
+    debug_conv_immed_fallback: bool = _switch("guessing a solver for a problem that has no record")
     debug_64_bit_indices: bool = _variable(False, _boolean, "True makes kernels index in 64 bits at every size.")
     custom_cache_dir: Path | None = _variable(None, _path, "The folder of compiled kernels.", miopen=True)
     disable_cache: bool = _variable(False, _boolean, "True keeps compiled kernels in memory only.", miopen=True)
@@ -90,6 +93,7 @@ class Settings:
         miopen=True,
     )
     tuning_time_ms_max: int | None = _variable(None, _count, "The time for tuning one problem.", miopen=True)
+    debug_tuning_iterations_max: int | None = _variable(None, _count, "The most tries in tuning.", miopen=True)
     user_db_path: Path | None = _variable(None, _path, "The folder of the user's database.", miopen=True)
     system_db_path: Path | None = _variable(None, _path, "A folder of further shipped records.", miopen=True)
     debug_disable_find_db: bool = _variable(False, _boolean, "True uses and stores no record.", miopen=True)
@@ -97,8 +101,14 @@ class Settings:
     debug_disable_system_db: bool = _variable(False, _boolean, "True hides the shipped records.", miopen=True)
     enable_logging: bool = _variable(False, _boolean, "True logs each library call with its arguments.", miopen=True)
     enable_logging_cmd: bool = _variable(False, _boolean, "True logs a command that replays each call.", miopen=True)
+    enable_logging_mpmt: bool = _variable(False, _boolean, "True adds the thread to each line.", miopen=True)
+    enable_logging_elapsed_time: bool = _variable(False, _boolean, "True adds the ms since the start.", miopen=True)
     log_level: int = _variable(0, _count, "1 quiet, 2 fatal, 3 error, 4 warning, 5 info, 6 and 7 debug.", miopen=True)
     check_numerics: int = _variable(0, _count, "Bits that check each call's tensors for NaN and infinity.", miopen=True)
+    driver_use_gpu_reference: bool | None = _variable(
+        None, _boolean, "The driver's reference: true the device's, false the host's, unset both.", miopen=True
+    )
+    debug_driver_prng_seed: int = _variable(12345678, _count, "The seed of test data; 0 picks one.", miopen=True)
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
@@ -130,7 +140,30 @@ def spelling(setting: str, environment: Mapping[str, str] = os.environ) -> str:
     return theirs if shared and ours not in environment and theirs in environment else ours
 
 
-@functools.cache
+_caches: list[Any] = []
+choice_caches: list[dict[Any, Any]] = []
+"""Whatever remembers a choice of solver. A new record or solver empties them."""
+
+
+def derived(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Caches a function of the settings until `reload`."""
+    _caches.append(functools.cache(function))
+    return cast(Callable[_P, _T], _caches[-1])
+
+
+def outdate_choices() -> None:
+    for cache in choice_caches:
+        cache.clear()
+
+
+def reload() -> None:
+    """Make the next use read the environment again."""
+    for cache in _caches:
+        cache.cache_clear()
+    outdate_choices()
+
+
+@derived
 def current() -> Settings:
-    """The settings in force. `current.cache_clear()` makes the next call read the environment again."""
+    """The settings in force."""
     return Settings.read(os.environ)

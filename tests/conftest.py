@@ -47,11 +47,11 @@ def set_variables(monkeypatch, tmp_path):
     def set_all(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        settings.current.cache_clear()
+        settings.reload()
 
     set_all(FALTUNG_HOME=tmp_path / "home")
     yield set_all
-    settings.current.cache_clear()
+    settings.reload()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
 // Kernels that try a vendor path on known data. runtime/probes.py checks what they write.
+#include "types.h"
+
 #if PROBE_WGMMA
 #include "hopper.h"
 
@@ -29,7 +31,6 @@ KERNEL probe(global const ushort *matrix, global uchar *map, global float *produ
 }
 
 #else
-#include "types.h"
 
 KERNEL probe(global const float8 *values, global ushort8 *rounded, const Sizes sizes) {
     rounded[work_item()] = NARROW(bfloat16, 8, values[work_item()]);

@@ -5,6 +5,12 @@
 //          borders. In a tensor of points, its values lie along the group axis, G apart.
 #include "walk.h"
 
+#if OUT_LANES == 1
+#define ACCESSES UNROLL
+#else
+#define ACCESSES _Pragma("unroll 1")  // a vector access is much code, and 36 of them take seconds to compile
+#endif
+
 DEFINE_GATHER(gather_source, SOURCE_TYPE, sum_t, OUT_LANES)
 
 INLINE Run value_in_square(Run run, bool of_points, int i, int j, int side, const Sizes sizes) {
@@ -29,15 +35,18 @@ KERNEL winograd(global const STORED(SOURCE_TYPE) *restrict source, EPILOGUE_PARA
     const Run square = run_at(sizes, work_item(), OUT_LANES);
     if (!square.count) return;
     sums_t halfway[TO][FROM];
-    UNROLL for (int i = 0; i < FROM; i++) {
+    ACCESSES for (int i = 0; i < FROM; i++) {
         sums_t row[FROM];
-        UNROLL for (int j = 0; j < FROM; j++) {
+        ACCESSES for (int j = 0; j < FROM; j++) {
             const Run run = value_in_square(square, FROM_POINTS, i, j, FROM, sizes);
             row[j] = run.count ? gather_source(source + RUN_POSITION(SOURCE, run), STRIDE(SOURCE, AXIS_5), run.count) : 0;
         }
         UNROLL for (int j = 0; j < TO; j++) halfway[j][i] = combine(j, row);
     }
-    UNROLL for (int i = 0; i < TO; i++)
-        UNROLL for (int j = 0; j < TO; j++)
-            store_run(EPILOGUE_ARGUMENTS, value_in_square(square, !FROM_POINTS, i, j, TO, sizes), combine(i, halfway[j]));
+    ACCESSES for (int j = 0; j < TO; j++) {
+        sums_t column[TO];
+        UNROLL for (int i = 0; i < TO; i++) column[i] = combine(i, halfway[j]);
+        ACCESSES for (int i = 0; i < TO; i++)
+            store_run(EPILOGUE_ARGUMENTS, value_in_square(square, !FROM_POINTS, i, j, TO, sizes), column[i]);
+    }
 }

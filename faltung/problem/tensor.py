@@ -84,6 +84,16 @@ class Tensor:
     def channels_last(self) -> bool:
         return self.order[-1] in (GROUP, CHANNEL)
 
+    @property
+    def overlaps_itself(self) -> bool:
+        """False only if each axis steps over all the faster ones, so that no two elements can share a place."""
+        reach = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1 and abs(self.strides[axis]) < reach:
+                return self.size > 0
+            reach += abs(self.strides[axis]) * (self.shape[axis] - 1)
+        return False
+
     def run(self, axes: Sequence[int]) -> tuple[int, int, set[int]]:
         """How far a walk over these axes, fastest first, keeps one step: the elements, the step, and the axes."""
         length, step, walked = 1, 0, set()

@@ -9,8 +9,9 @@ import numpy as np
 
 from faltung.problem import Problem, Tensor
 from faltung.problem.dtypes import Array, is_integer
+from faltung.settings import Settings
 
-DEFAULT_SEED = 12345678
+DEFAULT_SEED = Settings.debug_driver_prng_seed
 
 # A large tensor repeats a pool of random values, which is as fast as a copy. The lengths are primes, one for each
 # input, so no stride of a tensor is a period and no two tensors repeat together.

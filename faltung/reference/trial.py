@@ -1,23 +1,77 @@
 """A problem's test data on a device, on which plans are run, checked and timed."""
 
 import functools
+import os
 from collections.abc import Mapping
 
 import numpy as np
 
 from faltung import kernels
+from faltung.errors import OutOfMemoryError
 from faltung.kernels.macros import ceil_div
-from faltung.plans import Launch, Plan
+from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import FLOAT32, FLOAT64, Problem, Tensor
 from faltung.problem.dtypes import Array, is_integer
 from faltung.reference import cpu
-from faltung.reference.accuracy import Verdict, compare, tolerance
+from faltung.reference.accuracy import Tolerance, Verdict, compare, tolerance
 from faltung.reference.data import DEFAULT_SEED, sample_inputs
 from faltung.reference.naive import naive_plan
 from faltung.runtime import Buffer, Device, Executable, time_ms
 
 _SUMMARY = np.dtype([("squares", "f4"), ("peak", "f4"), ("worst", "f4"), ("unused", "f4"), ("worst_position", "i8")])
 _ELEMENTS_PER_SUMMARY = 1024
+_ANY_LIMITS = Tolerance(0.0, 0.0, 0.0, 1.0)
+
+
+def require_memory(problem: Problem, device: Device, cpu_reference: bool = False) -> None:
+    """Refuse a trial that cannot fit, before anything is allocated."""
+    hardware, result = device.hardware, problem.result
+    inputs = [tensor.span.stop * tensor.dtype.itemsize for tensor in problem.inputs]
+    buffers = [*inputs, result.span.stop * result.dtype.itemsize, result.size * max(result.dtype.itemsize, 4)]
+    on_host = sum(inputs) + (sum(buffers) if hardware.is_cpu else 0) + (24 * result.size if cpu_reference else 0)
+    needs = {
+        f"in one buffer of {hardware.name}": (max(buffers), hardware.max_buffer_bytes),
+        f"on {hardware.name}": (sum(buffers), hardware.memory_bytes),
+        "on the host": (on_host, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
+    }
+    for where, (needed, available) in needs.items():
+        if needed > available:
+            raise OutOfMemoryError(
+                f"Running and checking this problem needs {needed:,} bytes {where}, which has {available:,}. "
+                "Use a smaller batch."
+            )
+
+
+def _expected(result: Tensor) -> Tensor:
+    """Where the device's reference goes: unrounded, unless the result is an integer."""
+    return result.compact("expected", result.dtype if result.dtype == FLOAT64 or is_integer(result.dtype) else FLOAT32)
+
+
+def _comparison(result: Tensor, device: DeviceInfo, limits: Tolerance) -> Launch:
+    expected = _expected(result)
+    group_size = 1 if device.is_cpu else min(128, device.max_group_size)
+    dense = result.strides == expected.strides
+    sizes: dict[str, int | float] = dict(RELATIVE=limits.relative, ABSOLUTE=limits.absolute, SCALE=limits.scale)
+    sizes |= dict(ELEMENTS=result.size, ACTUAL_OFFSET=result.offset)
+    for i, axis in enumerate(() if dense else result.order):
+        sizes |= {f"EXTENT_{i}": result.shape[axis], f"ACTUAL_STRIDE_{i}": result.strides[axis]}
+    defines: dict[str, int | str] = dict(
+        INDEX="long",
+        REAL="double" if device.has_float64 else "float",
+        ACTUAL_TYPE=result.dtype.name,
+        EXPECTED_TYPE=expected.dtype.name,
+        ACTUAL_IS_DENSE=dense,
+        COUNT=_ELEMENTS_PER_SUMMARY,
+    )
+    groups = ceil_div(result.size, group_size * _ELEMENTS_PER_SUMMARY)
+    buffers = ("actual", "expected", "summaries")
+    return Launch("compare", kernels.read("compare.cl"), buffers, groups, group_size, defines, sizes)
+
+
+def reference_plans(problem: Problem, device: DeviceInfo, limits: Tolerance = _ANY_LIMITS) -> tuple[Plan, Plan]:
+    """The device's reference, and the comparison with it. Their programs do not depend on the limits."""
+    expected = problem.with_result(_expected(problem.result), problem.epilogue)
+    return naive_plan(expected, device), Plan((_comparison(problem.result, device, limits),))
 
 
 class Trial:
@@ -29,17 +83,19 @@ class Trial:
         """`inputs` holds the flat contents of some or all buffers; test data from `seed` fills the rest."""
         self.problem, self.device = problem, device
         result = problem.result
+        require_memory(problem, device)
         self.buffers = {result.buffer: device.allocate(result.span.stop * result.dtype.itemsize)}
         self.inputs = {**sample_inputs(problem, seed), **(inputs or {})}
         self.buffers |= {tensor.buffer: device.upload(self.inputs[tensor.buffer]) for tensor in problem.inputs}
-        self.tolerance = tolerance(problem, self.inputs)
+        self.tolerance, self._expected = tolerance(problem, self.inputs), _expected(result)
+        self._plans = reference_plans(problem, device.hardware, self.tolerance)
 
     def run(self, executable: Executable) -> None:
         """Run once, with NaN in the result and in the workspace, and wait."""
         with self.device.lock:
             self.device.poison(self.buffers[self.problem.result.buffer])
-            if executable.plan.workspace_bytes:
-                self.device.poison(self.device.workspace(executable.plan.workspace_bytes))
+            for name, nbytes in executable.plan.scratch_bytes.items():
+                self.device.poison(self.device.scratch(name, nbytes), nbytes)
             executable(self.buffers)
         self.device.finish()
 
@@ -57,12 +113,6 @@ class Trial:
     @functools.cached_property
     def cpu_reference(self) -> Array:
         return cpu.convolve(self.problem, self.inputs)
-
-    @property
-    def reference_plans(self) -> tuple[Plan, Plan]:
-        """What `against_device_reference` launches, for compiling ahead."""
-        expected_problem = self.problem.with_result(self._expected, self.problem.epilogue)
-        return naive_plan(expected_problem, self.device.hardware), Plan((self._comparison(),))
 
     def against_cpu_reference(self) -> Verdict:
         return compare(self.result(), self.cpu_reference, self.tolerance)
@@ -83,7 +133,7 @@ class Trial:
         result, limits = self.problem.result, self.tolerance
         if not result.size:
             return Verdict(0.0, limits.rms, 0.0, (), 0.0, 0.0)
-        launch, actual = self._comparison(), self.buffers[result.buffer]
+        launch, actual = self._plans[1].launches[0], self.buffers[result.buffer]
         count = launch.groups * launch.group_size
         buffer = self.device.allocate(count * _SUMMARY.itemsize)
         self.device.poison(buffer)
@@ -103,41 +153,15 @@ class Trial:
         )
 
     @functools.cached_property
-    def _expected(self) -> Tensor:
-        """Where the device's reference goes: unrounded, unless the result is an integer."""
-        dtype = self.problem.result.dtype
-        return self.problem.result.compact("expected", dtype if dtype == FLOAT64 or is_integer(dtype) else FLOAT32)
-
-    @functools.cached_property
     def _expected_buffer(self) -> Buffer:
         buffer = self.device.allocate(self._expected.nbytes)
         self.device.poison(buffer)
-        Executable(self.device, self.reference_plans[0])({**self.buffers, "expected": buffer})
+        Executable(self.device, self._plans[0])({**self.buffers, "expected": buffer})
         return buffer
 
     @functools.cached_property
     def _compare(self) -> Executable:
-        return Executable(self.device, self.reference_plans[1])
-
-    def _comparison(self) -> Launch:
-        result, limits, device = self.problem.result, self.tolerance, self.device.hardware
-        group_size = 1 if device.is_cpu else min(128, device.max_group_size)
-        dense = result.strides == self._expected.strides
-        sizes: dict[str, int | float] = dict(RELATIVE=limits.relative, ABSOLUTE=limits.absolute, SCALE=limits.scale)
-        sizes |= dict(ELEMENTS=result.size, ACTUAL_OFFSET=result.offset)
-        for i, axis in enumerate(() if dense else result.order):
-            sizes |= {f"EXTENT_{i}": result.shape[axis], f"ACTUAL_STRIDE_{i}": result.strides[axis]}
-        defines: dict[str, int | str] = dict(
-            INDEX="long",
-            REAL="double" if device.has_float64 else "float",
-            ACTUAL_TYPE=result.dtype.name,
-            EXPECTED_TYPE=self._expected.dtype.name,
-            ACTUAL_IS_DENSE=dense,
-            COUNT=_ELEMENTS_PER_SUMMARY,
-        )
-        groups = ceil_div(result.size, group_size * _ELEMENTS_PER_SUMMARY)
-        buffers = ("actual", "expected", "summaries")
-        return Launch("compare", kernels.read("compare.cl"), buffers, groups, group_size, defines, sizes)
+        return Executable(self.device, self._plans[1])
 
     def _download(self, tensor: Tensor, buffer: Buffer) -> Array:
         return tensor.view(self.device.download(buffer, tensor.dtype, tensor.span.stop))

@@ -1,10 +1,8 @@
 """A device with its queue: what it can do, and its memory."""
 
-import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -40,25 +38,29 @@ def driver_error(error: cl.Error, doing: str) -> DeviceError:
     return kind(f"The OpenCL driver failed while {doing}: {error}")
 
 
-@contextlib.contextmanager
-def driver_call(doing: str) -> Iterator[None]:
-    refuse_after_fork()
-    try:
-        yield
-    except cl.Error as error:
-        raise driver_error(error, doing) from error
+class driver_call:
+    """A context in which the driver's errors become ours. A class, since a generator costs a microsecond more."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        refuse_after_fork()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            raise driver_error(error, self._doing) from error
 
 
 class Device:
-    """All work goes through one queue. Hold `lock` from `workspace` until the launches that use it are enqueued."""
+    """All work goes through one queue. Hold `lock` from `scratch` until the launches that use it are enqueued."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue, self.context, self.handle = queue, queue.context, queue.device
         self.in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self.lock = threading.RLock()
         self.last_launch: list[Event] = []  # on an out-of-order queue, what the next launch must wait for
-        self._workspace: Buffer | None = None
-        self._workspace_bytes = 0
+        self._scratch: dict[str, tuple[Buffer, int]] = {}
 
     @functools.cached_property
     def hardware(self) -> DeviceInfo:
@@ -100,11 +102,11 @@ class Device:
                 f"A buffer of {nbytes:,} bytes is needed, but {self.hardware.name} allows at most "
                 f"{self.hardware.max_buffer_bytes:,} in one. Split the batch."
             )
-        with driver_call(f"allocating {nbytes:,} bytes"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(nbytes, 1), host)
+        with driver_call(f"allocating {nbytes} bytes"):
+            return cl.Buffer(self.context, flags, max(nbytes, 1), host)
 
     def allocate(self, nbytes: int) -> Buffer:
-        return self._buffer(nbytes, 0)
+        return self._buffer(nbytes, cl.mem_flags.READ_WRITE)
 
     def upload(self, storage: Array) -> Buffer:
         """A buffer that holds a copy of a flat array."""
@@ -114,9 +116,29 @@ class Device:
                 cl.enqueue_copy(self.queue, buffer, storage.view(np.uint8))
         return buffer
 
-    def wrap(self, storage: Array) -> Buffer:
+    def copy(self, source: Buffer, offset_bytes: int, nbytes: int, wait_for: list[Event]) -> Buffer:
+        """A buffer that holds a copy of part of another. Later launches wait for it; the host does not."""
+        buffer = self.allocate(nbytes)
+        if nbytes:
+            with driver_call("copying on the device"), self.lock:
+                waits = [*wait_for, *self.last_launch]
+                event = cl.enqueue_copy(
+                    self.queue, buffer, source, src_offset=offset_bytes, byte_count=nbytes, wait_for=waits
+                )
+                self.last_launch = [] if self.in_order else [event]
+        return buffer
+
+    def part(self, buffer: Buffer, offset_bytes: int, nbytes: int) -> Buffer:
+        """A buffer that is part of another."""
+        with driver_call("making a sub-buffer"):
+            return buffer.get_sub_region(offset_bytes, max(nbytes, 1))
+
+    def wrap(self, storage: Array, writable: bool) -> Buffer:
         """A buffer over the memory of a flat array, which a CPU device uses in place."""
-        return self._buffer(storage.nbytes, cl.mem_flags.USE_HOST_PTR, storage.view(np.uint8))
+        if not storage.size:
+            return self.allocate(0)
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        return self._buffer(storage.nbytes, cl.mem_flags.USE_HOST_PTR | access, storage.view(np.uint8))
 
     def read_into(self, storage: Array, buffer: Buffer, offset_bytes: int = 0) -> None:
         """Wait for the queue, and fill a flat array from a buffer."""
@@ -130,24 +152,25 @@ class Device:
         self.read_into(storage, buffer, offset * dtype.itemsize)
         return storage
 
-    def poison(self, buffer: Buffer) -> None:
+    def poison(self, buffer: Buffer, nbytes: int | None = None) -> None:
         """Fill a buffer with NaN, so that an element which a kernel fails to write, or reads too early, shows."""
         with driver_call("filling a buffer"):
-            pattern = np.full(next(n for n in (16, 4, 2, 1) if buffer.size % n == 0), POISON, np.uint8)
-            event = cl.enqueue_fill_buffer(self.queue, buffer, pattern, 0, buffer.size, wait_for=self.last_launch)
+            nbytes = nbytes or buffer.size
+            pattern = np.full(next(n for n in (16, 4, 2, 1) if nbytes % n == 0), POISON, np.uint8)
+            event = cl.enqueue_fill_buffer(self.queue, buffer, pattern, 0, nbytes, wait_for=self.last_launch)
         if not self.in_order:
             self.last_launch = [event]
 
-    def workspace(self, nbytes: int) -> Buffer:
-        """The scratch buffer that all plans on this queue share, grown to at least this size."""
-        if self._workspace is None or nbytes > self._workspace_bytes:
-            self._workspace = None  # the driver frees it once the launches that use it have ended
-            self._workspace, self._workspace_bytes = self.allocate(nbytes), nbytes
-        return self._workspace
+    def scratch(self, name: str, nbytes: int) -> Buffer:
+        """A scratch buffer that all plans on this queue share, grown to at least this size."""
+        if name not in self._scratch or nbytes > self._scratch[name][1]:
+            self._scratch.pop(name, None)  # the driver frees it once the launches that use it have ended
+            self._scratch[name] = self.allocate(nbytes), nbytes
+        return self._scratch[name][0]
 
-    def release_workspace(self) -> None:
+    def release_scratch(self) -> None:
         with self.lock:
-            self._workspace = None
+            self._scratch.clear()
 
     def finish(self) -> None:
         with driver_call("running kernels"):

@@ -10,7 +10,7 @@ from importlib import metadata
 import pyopencl as cl
 
 from faltung import settings
-from faltung.errors import DeviceError
+from faltung.errors import DeviceError, DTypeError
 from faltung.runtime.device import Device, refuse_after_fork
 
 
@@ -104,4 +104,6 @@ def get_device(choice: int | str | None = None) -> Device:
 @functools.lru_cache(maxsize=16)
 def device_for_queue(queue: cl.CommandQueue) -> Device:
     """The device of a caller's queue, working on that queue."""
+    if not isinstance(queue, cl.CommandQueue):
+        raise DTypeError(f"queue is of type {type(queue).__name__}, but must be a pyopencl.CommandQueue.")
     return Device(queue)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pyopencl as cl
 
 from faltung import kernels
-from faltung.plans import WORKSPACE, Launch, Plan, TensorMaps
+from faltung.plans import Launch, Plan, TensorMaps
 from faltung.runtime import nvidia, programs
 from faltung.runtime.device import Buffer, Device, Event, driver_call, driver_error, refuse_after_fork
 
@@ -35,6 +35,7 @@ class Executable:
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device, self.plan = device, plan
+        self._scratch_bytes = list(plan.scratch_bytes.items())
         self._steps = [_Step(device, launch) for launch in plan.launches if launch.groups]
         self._steps_after_packing = [step for step in self._steps if not step.weights_only]
 
@@ -43,15 +44,16 @@ class Executable:
     ) -> Event:
         """Enqueue the launches, and return the last one's event without waiting.
 
-        The workspace is the device's own unless `buffers` has one. `weights_packed` says that an earlier call on
-        the same weights has used that workspace, so the launches that depend on the weights alone are skipped.
+        Scratch buffers are the device's own unless `buffers` has them. `weights_packed` says that an earlier call on
+        the same weights has filled that PACKED, so the launches that depend on the weights alone are skipped.
         """
         refuse_after_fork()
         device, event = self.device, None
         queue, chained = device.queue, not device.in_order
         with device.lock:
-            if self.plan.workspace_bytes and WORKSPACE not in buffers:
-                buffers = {**buffers, WORKSPACE: device.workspace(self.plan.workspace_bytes)}
+            for name, nbytes in self._scratch_bytes:
+                if name not in buffers:
+                    buffers = {**buffers, name: device.scratch(name, nbytes)}
             if chained:
                 wait_for = [*(wait_for or ()), *device.last_launch]
             try:

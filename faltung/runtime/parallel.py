@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import time
 from collections.abc import Iterable
 from concurrent import futures
@@ -49,7 +50,7 @@ def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) ->
     wanted = [(plan, {kernels.program_text(launch) for launch in plan.launches}) for plan in plans]
     texts = dict.fromkeys(text for _, needs in wanted for text in needs)
     missing = [text for text in texts if not programs.is_built(device.context, device.handle, text)]
-    if len(missing) < 2:
+    if len(missing) < 2 or multiprocessing.current_process().daemon:  # which may have no children
         return []
     crashed = _compile_all(device, missing, deadline)
     # One dead worker fails every job in flight, so the suspects go again, one at a time.

@@ -1,9 +1,7 @@
 """Building programs, with a cache in memory and one on disk. A cache entry that cannot be used is a miss."""
 
 import contextlib
-import functools
 import hashlib
-import logging
 import os
 import tempfile
 import threading
@@ -12,14 +10,13 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from faltung import settings
+from faltung import log, settings
 from faltung.errors import BuildError
 from faltung.runtime import nvidia
 from faltung.runtime.device import refuse_after_fork
 
-_OPTIONS = ["-cl-std=CL1.2"]
+_OPTIONS = ["-cl-std=CL1.2", "-w"]
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_log = logging.getLogger(__name__)
 _compiler_lock = threading.Lock()  # threads do not speed up builds, and some drivers hang under them
 
 
@@ -43,7 +40,7 @@ def _binary_of(program: cl.Program, device: cl.Device) -> bytes:
 
 def compile_text(context: cl.Context, device: cl.Device, text: str) -> tuple[cl.Program, bytes]:
     """The program and the binary that gives it again, with no cache."""
-    _log.info("Compiling a program for %s", device.name.strip())
+    log.LOGGER.info("Compiling a program for %s", device.name.strip())
     program = _build(cl.Program(context, text), device)
     binary = _binary_of(program, device)
     if nvidia.is_hidden_in(text):
@@ -58,11 +55,6 @@ def _cache_file(device: cl.Device, text: str) -> Path | None:
     owner = device.platform
     key = "\0".join([owner.name, owner.version, device.name, device.version, device.driver_version, *_OPTIONS, text])
     return settings.current().cache_folder / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
-
-
-@functools.cache
-def _warn_once(folder: Path) -> None:
-    _log.warning("Cannot write to %s, so compiled kernels are kept in memory only. Set FALTUNG_HOME.", folder)
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -83,8 +75,8 @@ def _write(path: Path | None, binary: bytes) -> None:
             draft = Path(folder, path.name)
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             os.replace(draft, path)
-    except OSError:
-        _warn_once(path.parent)
+    except OSError as error:
+        log.warn_unwritable(path.parent, error.strerror)
 
 
 _programs: dict[tuple[cl.Context, cl.Device, str], cl.Program] = {}

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from faltung.plans import DeviceInfo, Plan
@@ -28,6 +29,7 @@ class Solver(abc.ABC):
     family: Family = Family.DIRECT
     requires: tuple[Requirement, ...] = ()
     space: Space = Space()
+    is_last_resort: bool = False  # chosen without measuring only if no other solver can run
     revision: int = 1  # raised when a change makes the stored times of this solver meaningless
 
     @abc.abstractmethod
@@ -37,6 +39,9 @@ class Solver(abc.ABC):
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         """The part of the tuning space that can run this problem on this device."""
         return self.space
+
+    def declares(self, config: Mapping[str, int]) -> bool:
+        return Config(**config) in self.space
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         """A guess at the time, which orders the candidates of untuned calls and of tuning."""
@@ -72,6 +77,12 @@ class Choice:
             return Plan(())
         plan = self.solver.plan(problem.canonical, device, self.config)
         return plan.pin() if self.pinned else plan
+
+    def estimate_ms(self, problem: Problem, device: DeviceInfo) -> float:
+        return self.solver.estimate_ms(problem.canonical, device, self.config)
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.solver.name, str(self.config), "pinned" * self.pinned)))
 
 
 def workspace_refusal(plan: Plan, device: DeviceInfo) -> Refusal | None:

@@ -12,7 +12,7 @@ from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL,
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.chunks import chunks
 from faltung.solvers.cost import launch_ms, traffic_ms
-from faltung.solvers.implicit_gemm import gemm_launches, gemm_ms, gemm_space
+from faltung.solvers.implicit_gemm import GEMM_SPACE, gemm_launches, gemm_ms, gemm_space
 from faltung.solvers.requirements import Refusal, at_least
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
@@ -56,7 +56,7 @@ def _products(problem: Problem, device: DeviceInfo) -> tuple[int, Tensor | None,
         w = replace(shares, offset=shares.offset + i * shares.size) if shares else chunk.w
         epilogue = Epilogue() if to_weights or problem.direction is BACKWARD_DATA else chunk.epilogue
         products.append((chunk, Problem(chunk.direction, patches, _as_matrix(w), chunk.y, epilogue=epilogue)))
-    return workspace.nbytes, shares, products
+    return workspace.peak, shares, products
 
 
 def _convert(chunk: Problem, device: DeviceInfo, patches: Tensor) -> Launch:
@@ -79,6 +79,7 @@ class Im2col(Solver):
     """The data gradient multiplies first, and then adds the patches up."""
 
     name, id, family = "im2col_gemm", 1001, Family.GEMM
+    space = GEMM_SPACE
     requires = (_filter_is_a_matrix, at_least("batch", lambda problem: problem.batch, 1))
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
@@ -93,7 +94,7 @@ class Im2col(Solver):
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         workspace, launches = Workspace(device), []
         workspace.used, shares, products = _products(problem, device)
-        workspace.nbytes = workspace.used
+        workspace.peak = workspace.used
         for chunk, product in products:
             converting, multiplying = (
                 [_convert(chunk, device, product.x)],
@@ -102,4 +103,4 @@ class Im2col(Solver):
             launches += multiplying + converting if problem.direction is BACKWARD_DATA else converting + multiplying
         if shares:
             launches.append(add_splits(problem, device, shares, len(products)))
-        return Plan(tuple(launches), workspace.nbytes)
+        return workspace.plan(launches)

@@ -131,6 +131,9 @@ class _Panels:
         return _launch("product_panels", product, device, tiling, 1, defines, sizes)
 
 
+GEMM_SPACE = _Tiles.space | _Panels.space
+
+
 def _main_loop(device: DeviceInfo) -> type[_Panels | _Tiles]:
     return _Panels if device.is_cpu else _Tiles
 
@@ -175,6 +178,7 @@ class ImplicitGemm(Solver):
     """Gathers the patches of the image as it multiplies them."""
 
     name, id, family = "implicit_gemm", 1004, Family.IMPLICIT_GEMM
+    space = GEMM_SPACE
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         return gemm_space(problem, device)
@@ -184,4 +188,4 @@ class ImplicitGemm(Solver):
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         workspace = Workspace(device)
-        return Plan(tuple(gemm_launches(problem, device, config, workspace)), workspace.nbytes)
+        return workspace.plan(gemm_launches(problem, device, config, workspace))

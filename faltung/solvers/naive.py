@@ -13,6 +13,7 @@ class Naive(Solver):
     """Takes every valid problem of its direction."""
 
     family = Family.DIRECT
+    is_last_resort = True
 
     def __init__(self, direction: Direction, number: int) -> None:
         self.name, self.id = f"ConvDirectNaiveConv{str(direction).capitalize()}", number

@@ -26,10 +26,16 @@ _solvers: list[Solver] = [
     ImplicitGemm(),
     Wgmma(),
 ]
+_BUILT_IN = len(_solvers)
 
 
 def all_solvers() -> tuple[Solver, ...]:
     return tuple(_solvers)
+
+
+def custom_solvers() -> tuple[Solver, ...]:
+    """Those that were registered."""
+    return tuple(_solvers[_BUILT_IN:])
 
 
 def register(solver: Solver) -> Solver:
@@ -43,11 +49,13 @@ def register(solver: Solver) -> Solver:
             raise ArgumentError(f"The name or id of the solver {solver} is taken by {other}.")
     solver.id = solver.id or max(_FIRST_CUSTOM_ID - 1, *(other.id for other in _solvers)) + 1
     _solvers.append(solver)
+    settings.outdate_choices()
     return solver
 
 
 def unregister(solver: Solver) -> None:
     _solvers.remove(solver)
+    settings.outdate_choices()
 
 
 def solver_named(name: str | int) -> Solver:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 class Config(Mapping[str, int]):
     """A point of a space. Its values are attributes too."""
 
-    def __init__(self, **values: int) -> None:
+    def __init__(self, /, **values: int) -> None:
         self.__dict__.update(values)
 
     def __getattr__(self, name: str) -> int:
@@ -21,6 +21,9 @@ class Config(Mapping[str, int]):
 
     def __len__(self) -> int:
         return len(self.__dict__)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.__dict__ == other.__dict__
 
     def __hash__(self) -> int:
         return hash(frozenset(self.__dict__.items()))
@@ -41,6 +44,11 @@ class Space(Sequence[Config]):
         narrower = Space()
         narrower._configs, narrower.constraints = list(filter(holds, self._configs)), (*self.constraints, name)
         return narrower
+
+    def __or__(self, other: "Space") -> "Space":
+        both = Space()
+        both._configs = [*self, *other]
+        return both
 
     def __getitem__(self, index: int) -> Config:  # type: ignore[override]
         return self._configs[index]

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from faltung.kernels.macros import ceil_div, walking_launch
-from faltung.plans import DeviceInfo, Launch, TensorMap
+from faltung.plans import PACKED, DeviceInfo, Launch, TensorMap
 from faltung.problem import Epilogue, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product
@@ -83,7 +83,7 @@ def tensor_map(product: Product, name: str, tile: int) -> TensorMap:
 def packed_like(name: str, view: Tensor, workspace: Workspace) -> Tensor:
     """Room for a mappable copy."""
     order = (GROUP, ITEM, *SPATIAL, CHANNEL) if name == WEIGHTS else (ITEM, *SPATIAL, GROUP, CHANNEL)
-    return workspace.take(view.dtype, view.shape, order, pitch=_PITCH)
+    return workspace.take(view.dtype, view.shape, order, pitch=_PITCH, packed=name == WEIGHTS)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return replace(tensor, shape=(*tensor.shape[:3], 1, 1, length), strides=(*tensor.strides[:3], 0, 0, step))
 
 
-def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor, weights_only: bool) -> Launch:
+def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor) -> Launch:
     if len(source.run(_TAPS)[2]) == 3:
         source, target = _flat(source), _flat(target)
     fastest = [axis for axis in source.order if axis != CHANNEL][-1]
@@ -111,5 +111,5 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
         sharers=octets,
         defines={},
         sizes=dict(CHANNELS=channels),
-        weights_only=weights_only,
+        weights_only=target.buffer == PACKED,
     )

@@ -1,6 +1,7 @@
 """The implicit GEMM on Hopper's tensor cores."""
 
 import functools
+from copy import copy
 from dataclasses import dataclass
 
 from faltung.kernels.macros import launch, wgmma_operands
@@ -37,19 +38,19 @@ class _Packing:
     """The product on operands that the copy engine can reach, and the copies that make them so."""
 
     product: Product
-    copies: tuple[tuple[Tensor, Tensor, bool], ...]  # source, target, and whether it is the weights
-    workspace_bytes: int
+    copies: tuple[tuple[Tensor, Tensor], ...]  # source and target
+    workspace: Workspace
 
 
 @functools.lru_cache(maxsize=64)
 def _packing(problem: Problem, device: DeviceInfo) -> _Packing:
     product, workspace, copies = Product(problem, LINE), Workspace(device), []
-    for name in sorted((name for name, _ in product.operands.values()), key=lambda name: name != WEIGHTS):
+    for name, _ in product.operands.values():
         view = product.tensors[name]
         if not tensor_maps.is_mappable(name, view):
-            copies.append((view, tensor_maps.packed_like(name, view, workspace), name == WEIGHTS))
+            copies.append((view, tensor_maps.packed_like(name, view, workspace)))
             product = product.with_tensor(name, copies[-1][1])
-    return _Packing(product, tuple(copies), workspace.nbytes)
+    return _Packing(product, tuple(copies), workspace)
 
 
 def _patches_can_be_gathered(problem: Problem, _: DeviceInfo) -> Refusal | None:
@@ -75,7 +76,7 @@ def _schedule(packing: _Packing, device: DeviceInfo, config: Config) -> tuple[fl
     longest = 2**26 if _flushes(product.problem) else _LONGEST_SUM
     term_ms, job_ms = max(multiplying, reading, copying, 4) * clock_ms, storing * clock_ms
     engine = Engine(config.rows, config.columns, LINE, term_ms, job_ms, device.compute_units, longest)
-    return schedule(product, engine, device, device.workspace_limit - packing.workspace_bytes - 256)
+    return schedule(product, engine, device, packing.workspace.free_bytes)
 
 
 def _stores(product: Product) -> dict[str, int | str]:
@@ -152,12 +153,12 @@ class Wgmma(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         packing = _packing(problem, device)
-        copying = sum(launch_ms(device) + traffic_ms(2 * target.nbytes, device) for _, target, _ in packing.copies)
+        copying = sum(launch_ms(device) + traffic_ms(2 * target.nbytes, device) for _, target in packing.copies)
         return copying + _schedule(packing, device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        packing, workspace = _packing(problem, device), Workspace(device)
-        workspace.used = workspace.nbytes = packing.workspace_bytes
+        packing = _packing(problem, device)
+        workspace = copy(packing.workspace)
         _, tiling = _schedule(packing, device, config)
         by_taps = packing.product.result == WEIGHTS and packing.product.roles[0] == FILTER
         main = in_splits(
@@ -168,5 +169,5 @@ class Wgmma(Solver):
             (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else problem.result.order,
             lambda part: [_launch(Product(part, LINE), device, config, tiling, _flushes(problem))],
         )
-        copies = [tensor_maps.repack(problem, device, *copy) for copy in packing.copies]
-        return Plan((*copies, *main), workspace.nbytes)
+        copies = [tensor_maps.repack(problem, device, *pair) for pair in packing.copies]
+        return workspace.plan(copies + main)

@@ -1,11 +1,10 @@
 """Winograd's F(m x m, 3 x 3): three transforms around one grouped matrix product, all in the type of the sums."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 from fractions import Fraction
-
-import numpy as np
 
 from faltung.kernels.macros import ceil_div, walking_launch
 from faltung.plans import DeviceInfo, Launch, Plan
@@ -15,7 +14,7 @@ from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL,
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.chunks import chunks
 from faltung.solvers.cost import launch_ms, traffic_ms
-from faltung.solvers.implicit_gemm import gemm_launches, gemm_ms, gemm_space
+from faltung.solvers.implicit_gemm import GEMM_SPACE, gemm_launches, gemm_ms, gemm_space
 from faltung.solvers.requirements import at_most, equals, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.workspace import Workspace
@@ -28,7 +27,11 @@ def transforms(points: tuple[Fraction, ...]) -> tuple[Matrix, Matrix, Matrix]:
     """The matrices for the image, the filter and the result that interpolate at these points and at infinity."""
 
     def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        coefficients = functools.reduce(np.convolve, ([-root, 1] for root in roots))
+        coefficients = [Fraction(1)]
+        for root in roots:
+            coefficients = [
+                lower - root * same for lower, same in itertools.pairwise([Fraction(0), *coefficients, Fraction(0)])
+            ]
         return [*coefficients, Fraction(0)][: len(points) + 1]
 
     def powers(count: int) -> Matrix:
@@ -57,6 +60,7 @@ class Winograd(Solver):
     """For a tile of m x m results, (m + 2)**2 multiplications a pair of channels, where the direct way needs 9 m**2."""
 
     family = Family.WINOGRAD
+    space = GEMM_SPACE
 
     def __init__(self, number: int, points: tuple[Fraction, ...], most_channels: int) -> None:
         self.tile, self.points = len(points) + 2 - _TAPS, (len(points) + 1) ** 2
@@ -76,7 +80,7 @@ class Winograd(Solver):
         """The chunks, each with its product of transformed images and filters."""
         problem, workspace, dtype = _as_forward(problem), Workspace(device), sum_type(problem.dtype)
         groups, filters, channels = self.points * problem.groups, *problem.w.shape[ITEM:DEPTH]
-        w = workspace.take(dtype, (groups, filters, channels, 1, 1, 1), (GROUP, *SPATIAL, CHANNEL, ITEM))
+        w = workspace.take(dtype, (groups, filters, channels, 1, 1, 1), (GROUP, *SPATIAL, CHANNEL, ITEM), packed=True)
         depth, _, width = problem.y.spatial
         band_bytes = groups * (channels + filters) * depth * ceil_div(width, self.tile) * dtype.itemsize
         channels_last = device.is_cpu or problem.x.channels_last
@@ -87,7 +91,7 @@ class Winograd(Solver):
             tiles = (depth, *(ceil_div(size, self.tile) for size in chunk.y.spatial[1:]))
             x, y = (workspace.take(dtype, (groups, chunk.batch, size, *tiles), order) for size in (channels, filters))
             products.append((chunk, Problem(FORWARD, x, w, y)))
-        workspace.used = workspace.nbytes
+        workspace.used = workspace.peak
         return workspace, products[::-1]
 
     def _transform(self, which: int, chunk: Problem, device: DeviceInfo, images: Tensor, points: Tensor) -> Launch:
@@ -104,8 +108,13 @@ class Winograd(Solver):
             (chunk.groups, *points.shape[1:]),
             (*on_cpu, ITEM if which == 1 else CHANNEL) if device.is_cpu else points.order,
             lanes=device.vector_width if device.is_cpu else 1,
-            defines=dict(MATRIX=f"{{{', '.join(rows)}}}", FROM=len(matrix[0]), TO=len(matrix), FROM_POINTS=from_points)
-            | dict(STEP=self.tile),
+            defines=dict(
+                MATRIX=f"{{{', '.join(rows)}}}",
+                FROM=len(matrix[0]),
+                TO=len(matrix),
+                FROM_POINTS=from_points,
+                STEP=self.tile,
+            ),
             sizes=dict(
                 G=chunk.groups, H=images.shape[HEIGHT], W=images.shape[WIDTH], PAD_H=padding[1], PAD_W=padding[2]
             ),
@@ -135,7 +144,7 @@ class Winograd(Solver):
             launches.append(self._transform(0, chunk, device, chunk.x, product.x))
             launches += gemm_launches(product, device, config, workspace)
             launches.append(self._transform(2, chunk, device, chunk.y, product.y))
-        return Plan(tuple(launches), workspace.nbytes)
+        return workspace.plan(launches)
 
 
 WINOGRAD_2X2 = Winograd(1002, (Fraction(0), Fraction(1), Fraction(-1)), most_channels=8192)

@@ -1,0 +1,1 @@
+"""The comparison with PyTorch. docs/performance.md gives the method."""

@@ -1,0 +1,284 @@
+"""Running a call. All that does not depend on the arrays' contents is worked out once, and remembered."""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from faltung import finder, log, settings, solvers
+from faltung.api import arrays
+from faltung.api.arrays import View
+from faltung.api.keywords import KeywordsWithBias
+from faltung.api.numerics import check_numerics
+from faltung.errors import ArgumentError, BuildError, DTypeError
+from faltung.plans import PACKED
+from faltung.problem import Problem
+from faltung.problem.command import driver_command
+from faltung.problem.describe import whole_number
+from faltung.problem.dtypes import Array
+from faltung.runtime import Buffer, Device, Event, Executable, device_for_queue, get_device
+from faltung.runtime.device import driver_call
+
+Builder = Callable[[Mapping[str, View], Mapping[str, Any]], tuple[Problem, View]]
+KEYWORDS = frozenset(KeywordsWithBias.__annotations__)
+_MAX_CALLS = 1024
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A copy of an array that a plan keeps on its device."""
+
+    view: View
+    buffer: Buffer
+
+
+@dataclass
+class Job:
+    """One call, unpacked. `arrays` is by the name of the buffer, with "out" for the result."""
+
+    build: Builder
+    arrays: dict[str, Any]
+    options: dict[str, Any]
+    device: Device
+    on_queue: bool  # the arrays are pyopencl's
+
+
+def is_device_array(value: object) -> bool:
+    module = sys.modules.get("pyopencl.array")  # slow to import, and whoever has such an array has done so
+    return module is not None and isinstance(value, module.Array)
+
+
+def _queue_device(given: dict[str, Any], queue: Any, choice: object) -> Device:
+    if on_host := [name for name, array in given.items() if not is_device_array(array)]:
+        raise DTypeError(f"Some arrays are on a device, but not {' or '.join(on_host)}. Move them all to one side.")
+    queue = queue or next((array.queue for array in given.values() if array.queue is not None), None)
+    if queue is None or choice is not None:
+        raise ArgumentError("Device arrays run on their own queue, or on the one given as queue. They take no device.")
+    device = device_for_queue(queue)
+    for name, array in given.items():
+        if array.context != device.context:
+            raise ArgumentError(f"{name} belongs to another OpenCL context than the queue.")
+    return device
+
+
+def unpack(build: Builder, given: dict[str, Any], options: dict[str, Any], keywords: dict[str, Any]) -> Job:
+    """Sorts the keywords into arrays, options and the device."""
+    queue = choice = None
+    for name, value in keywords.items():
+        if name not in KEYWORDS:
+            raise DTypeError(f"There is no keyword {name!r}. The keywords are {', '.join(sorted(KEYWORDS))}.")
+        if value is None:
+            continue
+        if name in ("out", "bias", "residual"):
+            given[name] = value
+        elif name == "alpha" and (
+            isinstance(value, list | tuple) or getattr(value, "shape", None) or is_device_array(value)
+        ):
+            wide = any(getattr(array, "dtype", None) == np.float64 for array in given.values())
+            given["scale"] = np.array(value, "f8" if wide else "f4") if isinstance(value, list | tuple) else value
+        elif name == "queue":
+            queue = value
+        elif name == "device":
+            choice = value
+        else:
+            options[name] = value
+    for name, array in given.items():
+        if type(array) is not np.ndarray:
+            if is_device_array(array):
+                return Job(build, given, options, _queue_device(given, queue, choice), on_queue=True)
+            given[name] = arrays.as_host_array(name, array)
+    return Job(build, given, options, get_device(choice) if queue is None else device_for_queue(queue), on_queue=False)
+
+
+def signature(array: Any) -> object:
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype, array.flags.aligned
+    return array.shape, array.strides, array.dtype, array.offset, None
+
+
+def search_request(options: Mapping[str, Any], **wishes: Any) -> finder.Request:
+    solver, limit = options.get("solver"), options.get("workspace_limit")
+    if solver is not None and not isinstance(solver, solvers.Solver):
+        solver = solvers.solver_named(solver)
+    limit = None if limit is None else whole_number("workspace_limit", limit, 0)
+    return finder.Request(solver=solver, workspace_limit=limit, **wishes)
+
+
+class Call:
+    """A job's problem and executable, for any arrays that are laid out as the job's are."""
+
+    def __init__(self, job: Job) -> None:
+        log.configure()
+        self.device, self._options = job.device, job.options
+        self._views: dict[str, View] = {}
+        self._flatten: dict[str, Callable[[Array], Array]] = {}
+        for name, array in job.arrays.items():
+            if isinstance(array, Kept):
+                self._views[name] = array.view
+            elif job.on_queue:
+                self._views[name] = arrays.device_view(name, array)
+                arrays.check_within_buffer(name, self._views[name], array.base_data)
+            else:
+                self._views[name], self._flatten[name] = arrays.host_view(name, array)
+        out = job.arrays.get("out")
+        # Only a dense host array is written in place: copying back a whole span would overwrite its gaps.
+        self._writes_in_place = out is None or job.on_queue or self._is_dense(out)
+        if not self._writes_in_place:
+            self._views["out"] = arrays.host_view("out", np.empty_like(out, self._views["out"].dtype))[0]
+        self.problem, self._result = job.build(self._views, job.options)
+        if self.problem.result.overlaps_itself or (out is not None and 0 in self._strides_of(out)):
+            raise ArgumentError(f"out has strides {getattr(out, 'strides', ())}, which put two elements in one place.")
+        self._name, self._checks = self.problem.result.buffer, settings.current().check_numerics
+        self._inputs = [tensor.buffer for tensor in self.problem.inputs if tensor.buffer in job.arrays]
+        self._constants = {
+            tensor.buffer: self.device.upload(np.ones(1, tensor.dtype))
+            for tensor in self.problem.operands
+            if tensor.buffer not in job.arrays  # the image of a bias gradient
+        }
+        self._order, self._result_strides = self._result.order, self._result.byte_strides
+        self._size, self._is_packed = self.problem.result.size, False
+
+    @staticmethod
+    def _strides_of(array: Any) -> list[int]:
+        return [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1 and array.size]
+
+    def _is_dense(self, out: Array) -> bool:
+        view = self._views["out"]
+        return view.is_dense and view.byte_strides == out.strides and out.flags.aligned and out.dtype.isnative
+
+    @functools.cached_property
+    def chosen(self) -> tuple[finder.Solution, Executable]:
+        """The first candidate that compiles."""
+        request = search_request(self._options)
+        info = self.device.info.limited(request.workspace_limit)
+        if finder.library_measures():
+            ranking = finder.find(self.problem, self.device, request)
+            solutions = iter(ranking.solutions)
+        else:
+            ranking = finder.Ranking(self.problem)
+            solutions = finder.candidates(ranking, info, request.solver)
+        for solution in solutions:
+            try:
+                return solution, Executable(self.device, solution.choice.plan(self.problem, info))
+            except BuildError as error:
+                ranking.failures[solution.solver.name] = str(error)
+                log.LOGGER.warning("%s is passed over. %s", solution.solver.name, error)
+        raise ranking.error()
+
+    def keep_packed_weights(self) -> None:
+        """For weights that never change: pack them in the first run only."""
+        if nbytes := self.chosen[1].plan.packed_bytes:
+            self._constants[PACKED] = self.device.allocate(nbytes)
+
+    def _launch(self, buffers: dict[str, Buffer], wait_for: list[Event] | None = None) -> Event:
+        solution, executable = self.chosen
+        if log.CALLS.isEnabledFor(logging.INFO):
+            log.CALLS.info("%s %s %s: %s", self.problem.direction, self._views, self._options, solution.choice)
+        if log.COMMANDS.isEnabledFor(logging.INFO):
+            log.COMMANDS.info("faltung %s -t 1 -S %s", driver_command(self.problem), solution.solver.name)
+        if self._checks:
+            for event in wait_for or ():
+                event.wait()
+            check_numerics(self.device, self.problem.inputs, buffers, "input")
+        event = executable(buffers, wait_for, self._is_packed)
+        self._is_packed = PACKED in buffers
+        if self._checks:
+            check_numerics(self.device, [self.problem.result], buffers, "result")
+        return event
+
+    def _check_out(self, out: Any, given: Mapping[str, Any]) -> None:
+        for name in self._inputs:
+            if type(given[name]) is not Kept:
+                arrays.check_no_overlap(out, name, given[name])
+
+    def on_host(self, given: Mapping[str, Any]) -> Array:
+        device, out, buffers = self.device, given.get("out"), dict(self._constants)
+        in_place = device.hardware.is_cpu
+        if out is not None:
+            if not out.flags.writeable:
+                raise ArgumentError("out is read-only.")
+            self._check_out(out, given)
+        for name in self._inputs:
+            if type(array := given[name]) is Kept:
+                buffers[name] = array.buffer
+            else:
+                storage = self._flatten[name](array)
+                buffers[name] = device.wrap(storage, writable=False) if in_place else device.upload(storage)
+        if out is not None and self._writes_in_place:
+            result, storage = out, self._flatten["out"](out)
+        else:
+            storage = np.empty(self._size, self._result.dtype)
+            result = np.ndarray(self._result.shape, storage.dtype, storage.view(np.uint8), 0, self._result_strides)
+        buffers[self._name] = device.wrap(storage, writable=True) if in_place else device.allocate(storage.nbytes)
+        try:
+            self._launch(buffers)
+            device.read_into(storage, buffers[self._name])
+        except BaseException:
+            device.finish()  # kernels may still be using the arrays' memory
+            raise
+        if not self._writes_in_place:
+            out[...] = result  # type: ignore[index]
+        return result if out is None else cast(Array, out)
+
+    @functools.cached_property
+    def _new_result(self) -> Callable[..., Any]:
+        from pyopencl import array
+
+        view, queue = self._result, self.device.queue
+        template = array.Array(
+            queue, view.shape, view.dtype, strides=self._result_strides, data=self.device.allocate(0)
+        )
+        return functools.partial(array.empty_like, template, queue)
+
+    def on_queue(self, given: Mapping[str, Any]) -> Any:
+        out, buffers, wait_for, allocator = given.get("out"), dict(self._constants), [], None
+        for name in self._inputs:
+            if type(array := given[name]) is Kept:
+                buffers[name] = array.buffer
+            else:
+                buffers[name], allocator = array.base_data, allocator or array.allocator
+                wait_for += array.events
+        if out is None:
+            with driver_call("allocating the result"):
+                out = self._new_result(allocator)
+        else:
+            self._check_out(out, given)
+        buffers[self._name] = out.base_data
+        out.events[:] = [self._launch(buffers, wait_for + out.events)]  # add_event would wait for old ones
+        return out
+
+
+_calls: dict[object, Call] = {}
+settings.choice_caches.append(_calls)
+
+
+def remember(calls: dict[object, Call], key: object, call: Call) -> Call:
+    """Adds a call to a cache, which forgets the oldest when it is full."""
+    if len(calls) >= _MAX_CALLS:
+        with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it
+            calls.pop(next(iter(calls)), None)
+    calls[key] = call
+    return call
+
+
+def run(job: Job) -> Any:
+    key = (job.build, job.device, *job.arrays, *map(signature, job.arrays.values()), *job.options.items())
+    try:
+        call = _calls.get(key)
+    except TypeError:  # an option is a list or an array
+        key = (*key[: -len(job.options)], repr({name: _plain(value) for name, value in job.options.items()}))
+        call = _calls.get(key)
+    call = call or remember(_calls, key, Call(job))
+    return call.on_queue(job.arrays) if job.on_queue else call.on_host(job.arrays)
+
+
+def _plain(value: Any) -> Any:
+    """With arrays as lists, whose text has every digit."""
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
