@@ -99,7 +99,8 @@ def _line(row: Row) -> str:
         for name, value in (("ratio", figures["tuned"] or figures["untuned"]), ("floor", figures["share of floor"]))
         if value
     )
-    return f"{row['label']:58} {'  '.join(times)} us  {'  '.join(ratios)}  {row.get('tuned_choice') or row['untuned_choice']}"
+    choice = row.get("tuned_choice") or row["untuned_choice"]
+    return f"{row['label']:58} {'  '.join(times)} us  {'  '.join(ratios)}  {choice}"
 
 
 @click.command()

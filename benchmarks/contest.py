@@ -80,13 +80,7 @@ def _library_call(trial: Trial, planned: bool) -> Callable[[], Any]:
     }
     options |= dict(groups=problem.groups, out_dtype=problem.result.dtype, alpha=trial.inputs.get("scale"))
     if problem.transposed:
-        shapes = (problem.plain_shape(tensor) for tensor in (problem.x, problem.w))
-        least = faltung.output_shape(
-            *shapes, options["stride"], options["padding"], options["dilation"], problem.groups, transposed=True
-        )
-        options["output_padding"] = tuple(
-            y - size for y, size in zip(problem.plain_shape(problem.y)[2:], least[2:], strict=True)
-        )
+        options["output_padding"] = problem.output_padding[3 - problem.rank :]
     if problem.direction in (BACKWARD_DATA, BACKWARD_WEIGHTS):
         gradient = faltung.conv_backward_data if problem.direction is BACKWARD_DATA else faltung.conv_backward_weights
         return functools.partial(
@@ -112,7 +106,7 @@ def _host_ms(run: Callable[[], object]) -> float:
 def on_cpu(trial: Trial, names: list[str], with_peer: bool, planned: bool) -> dict[str, Any]:
     """Whole library calls on NumPy arrays, allocation included, and weight packing unless `planned`."""
     problem, expected = trial.problem, trial.device_reference()
-    peer_run, times = peer.call(problem, trial.inputs, "cpu", planned) if with_peer else None, {}
+    peer_run, times = peer.call(problem, trial.inputs, "cpu", planned) if with_peer else None, dict[str, float]()
     for name in sorted(names, reverse=True):  # the tuned figure comes last, with the peer's time beside it
         with without_records() if name == "untuned" else contextlib.nullcontext():
             run = _library_call(trial, planned)

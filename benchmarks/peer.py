@@ -47,9 +47,8 @@ def _tensors(problem: Problem, inputs: Mapping[str, Array], where: str) -> list[
 def call(problem: Problem, inputs: Mapping[str, Array], where: str, prepacked: bool = False) -> Callable[[], object]:
     """One run, on tensors of its own."""
     x, w, y = _tensors(problem, inputs, where)
-    stride, padding, dilation = (v[3 - problem.rank :] for v in (problem.stride, problem.padding, problem.dilation))
-    axes = zip(x.shape[2:], y.shape[2:], w.shape[2:], stride, padding, dilation, strict=True)
-    extra = [(o - (i - 1) * s + 2 * p - d * (f - 1) - 1) * problem.transposed for i, o, f, s, p, d in axes]
+    per_axis = (problem.stride, problem.padding, problem.dilation, problem.output_padding)
+    stride, padding, dilation, extra = (values[3 - problem.rank :] for values in per_axis)
     options = (stride, padding, dilation, problem.transposed, extra, problem.groups)
     if prepacked and problem.direction is FORWARD and not problem.transposed and problem.rank == 2:
         geometry = (padding, stride, dilation, problem.groups)

@@ -1,4 +1,5 @@
 import os
+import random
 import tempfile
 from pathlib import Path
 
@@ -14,12 +15,23 @@ KEPT_VARIABLES = ("FALTUNG_DEVICE", "FALTUNG_CUSTOM_CACHE_DIR")
 def pytest_addoption(parser):
     parser.addoption("--commands", type=Path, help="a folder of real MIOpenDriver commands and logs")
     parser.addoption("--big", action="store_true", help="also run the tests that need gigabytes")
+    parser.addoption("--share", type=float, default=0.3, help="the share of the solvers' matrix to run; 1 is all")
+    parser.addoption("--cases", type=int, default=30, help="the number of random calls in the property test")
+    parser.addoption("--seed", type=int, default=0, help="picks that share, those calls, and the configurations")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_drawn(item):
+        return random.Random(f"{config.getoption('--seed')} {item.name}").random() < config.getoption("--share")
+
+    items[:] = [item for item in items if not item.get_closest_marker("sampled") or is_drawn(item)]
 
 
 def pytest_configure(config):
     markers = {family.name.lower(): "solvers of this family" for family in solvers.Family}
     markers |= {dtype.name: "operands of this type" for dtype in DTYPES}
     markers |= {"gpu": "needs a GPU", "cpu": "needs a CPU device", "big": "needs gigabytes, and --big"}
+    markers["sampled"] = "runs if it is in the --share"
     for name, meaning in markers.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     # Compiled kernels are shared between tests and runs; nothing else is.

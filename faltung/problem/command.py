@@ -70,17 +70,6 @@ def _epilogue_flags(problem: Problem) -> list[str]:
     return words
 
 
-def _output_padding(problem: Problem) -> list[int]:
-    axes = zip(problem.x.spatial, problem.y.spatial, problem.filter_size, problem.stride, problem.dilation, strict=True)
-    reached = [
-        (size - 1) * stride + dilation * (taps - 1) + 1 - output for size, output, taps, stride, dilation in axes
-    ]
-    return [
-        before + after - extra
-        for before, after, extra in zip(problem.padding, problem.padding_after, reached, strict=True)
-    ]
-
-
 def driver_command(problem: Problem) -> str:
     """The arguments of `faltung` that run exactly this problem. They are MIOpen's wherever it has a flag."""
 
@@ -96,8 +85,8 @@ def driver_command(problem: Problem) -> str:
         words.append(f"--spatial_dim {problem.rank}")
     if problem.padding_after != problem.padding:
         words += per_axis(_PADDING_AFTER, problem.padding_after)
-    if problem.transposed and any(_output_padding(problem)):
-        words += per_axis(_OUTPUT_PADDING, _output_padding(problem))
+    if any(problem.output_padding):
+        words += per_axis(_OUTPUT_PADDING, problem.output_padding)
     words += _layout_flags(problem)
     words.append(f"-m {'trans' if problem.transposed else 'conv'} -g {problem.groups} -F {problem.direction.value}")
     return " ".join(words + ["-M 0"] * problem.allow_tf32 + _epilogue_flags(problem))

@@ -91,6 +91,14 @@ class Problem:
         return self.w.spatial
 
     @property
+    def output_padding(self) -> tuple[int, ...]:
+        """How far y of a transposed convolution goes beyond the last tap of x's last element."""
+        axes = zip(self.x.spatial, self.filter_size, self.stride, self.dilation, strict=True)
+        reaches = [(size - 1) * stride + dilation * (taps - 1) + 1 for size, taps, stride, dilation in axes]
+        ends = map(sum, zip(self.padding, self.y.spatial, self.padding_after, strict=True))
+        return tuple((end - reach) * self.transposed for end, reach in zip(ends, reaches, strict=True))
+
+    @property
     def terms(self) -> int:
         """The most products in one sum."""
         plain = self.canonical
