@@ -7,12 +7,10 @@
 #define SM_90A(text) "/*@" text "@*/"
 #define TEXT_OF(value) #value
 #define TEXT(value) TEXT_OF(value)
-#define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
 #define WARPGROUP 128
 #define MAP_BYTES 128
-#define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles
-#define LINE 64         // its elements
+#define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles: LINE elements
 #define BLOCK_BYTES (64 * LINE_BYTES)
 
 // The same in all threads of a warp, in a way that the compiler can see.
@@ -92,22 +90,24 @@ INLINE void copy_patches(Copy copy, int rank, int n, int channel, int3 at, int3 
                      : "memory");
 }
 
-// Describes an operand to wgmma, from row or column `first` and term 16 * `slice` on. Its lines run along the depth,
+// Describes an operand to wgmma, from row or column `first` on, for one `quarter` of a slice. Its lines run along the depth,
 // or else across it, in blocks of 64 lines. The fields are the address, the two strides, and the 128-byte swizzle.
-INLINE ulong operand_at(uint address, bool along_depth, int first, int slice) {
+INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) {
     const ulong strides = (ulong)(along_depth ? 1 : BLOCK_BYTES / 16) << 16 | (ulong)(8 * LINE_BYTES / 16) << 32;
-    const uint skipped_bytes = first * LINE_BYTES + slice * (along_depth ? 32 : 16 * LINE_BYTES);
+    const uint skipped_bytes = first * LINE_BYTES + quarter * (along_depth ? 32 : 16 * LINE_BYTES);
     return ((address & 0x3ffff) / 16 + skipped_bytes / 16) | strides | 1ul << 62;
 }
 
-// sums += a * b, for 64 rows, 16 terms and WGMMA_COLUMNS columns. The host writes the operand lists.
+// sums += a * b, for 64 rows, a quarter of a line's terms and WGMMA_COLUMNS columns. The host writes the operand lists.
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1}, at sums[4 * j + ...].
-#define ptx_name_float16 "f16"
-#define ptx_name_bfloat16 "bf16"
-#define PTX_NAME JOIN(ptx_name_, OPERAND_TYPE)
+#define FLOAT_WGMMA(type, a_along_depth, b_along_depth) \
+    "k16.f32." type "." type " " WGMMA_REGISTERS ", 1, 1, 1, 1 - " TEXT(a_along_depth) ", 1 - " TEXT(b_along_depth)
+#define wgmma_of_float16(a_along_depth, b_along_depth) FLOAT_WGMMA("f16", a_along_depth, b_along_depth)
+#define wgmma_of_bfloat16(a_along_depth, b_along_depth) FLOAT_WGMMA("bf16", a_along_depth, b_along_depth)
+#define wgmma_of_int8(a_along_depth, b_along_depth) "k32.s32.s8.s8 " WGMMA_REGISTERS ", 1"  // only along the depth
 #define WGMMA(sums, a, b, a_along_depth, b_along_depth)                                                  \
-    asm volatile(SM_90A("wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_COLUMNS) "k16.f32." PTX_NAME "." PTX_NAME " " \
-                        WGMMA_REGISTERS ", 1, 1, 1, 1 - " TEXT(a_along_depth) ", 1 - " TEXT(b_along_depth) ";")       \
+    asm volatile(SM_90A("wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_COLUMNS)                          \
+                        JOIN(wgmma_of_, OPERAND_TYPE)(a_along_depth, b_along_depth) ";")                 \
                  : WGMMA_SUMS(sums) : "l"(a), "l"(b))
 #define WGMMA_BEGIN() asm volatile(SM_90A("wgmma.fence.sync.aligned;") : : : "memory")
 #define WGMMA_COMMIT() asm volatile(SM_90A("wgmma.commit_group.sync.aligned;") : : : "memory")

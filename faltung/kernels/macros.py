@@ -7,7 +7,7 @@ from typing import Any
 
 from faltung.kernels import read
 from faltung.plans import DeviceInfo, Launch, TensorMaps
-from faltung.problem import FLOAT64, Problem, Tensor
+from faltung.problem import FLOAT64, DType, Problem, Tensor
 from faltung.problem.dtypes import is_integer, sum_type
 
 # Tiles overhang their tensors, and kernels form the positions of elements that they then leave unread.
@@ -21,6 +21,11 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
+
+
+def even_size(extent: int, most: int, multiple: int = 1) -> int:
+    """The size that cuts the extent into the fewest pieces of at most `most`, evenly, and rounded up to a multiple."""
+    return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
 
 
 def _needs_wide_indices(problem: Problem, tensors: Sequence[Tensor], reach: int) -> bool:
@@ -140,14 +145,20 @@ def walking_launch(
     )
 
 
-def wgmma_operands(columns: int) -> dict[str, int | str]:
+def register_limit(device: DeviceInfo, work_items: int) -> dict[str, int | str]:
+    """The define that leaves registers for this many work-items in each compute unit, where a compiler takes it."""
+    return {"MAX_REGISTERS": min(2**16 // round_up(work_items, 128) // 8 * 8, 255)} if "ptx" in device.features else {}
+
+
+def wgmma_operands(columns: int, dtype: DType) -> dict[str, int | str]:
     """For hopper.h: the operand lists of a wgmma with this many columns, which the preprocessor cannot write."""
-    count = columns // 2
+    count, constraint = columns // 2, "r" if is_integer(dtype) else "f"
     registers = ", ".join(f"%{i}" for i in range(count))
     return {
         "WGMMA_COLUMNS": columns,
+        "LINE": 128 // dtype.itemsize,
         "WGMMA_REGISTERS": f'"{{{registers}}}, %{count}, %{count + 1}"',
-        "WGMMA_SUMS(sums)": ", ".join(f'"+f"((sums)[{i}])' for i in range(count)),
+        "WGMMA_SUMS(sums)": ", ".join(f'"+{constraint}"((sums)[{i}])' for i in range(count)),
     }
 
 

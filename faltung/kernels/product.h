@@ -7,37 +7,14 @@
 //   features[pixel, filter]  y or dy, or dx in the data gradient.
 //
 // The host names the axes ROW, COLUMN and DEPTH, and the operands A and B. The third tensor is the result.
-// There is one product, a Part, for each group and phase. A strided data gradient has a phase for each remainder of
-// its position by the stride, which only some taps reach; everything else has one.
+// There is one product, a Part, for each group and phase. windows.h explains phases.
 //
 // Invariants
 //   - All phases share one grid of pixels, and a pixel that overhangs the result has no Target.
 //   - Each tap's channels are padded to C_PADDED, and those past C have no Target.
-#include "epilogue.h"
+#include "windows.h"
 
-typedef STORED(OPERAND_TYPE) operand_t;
-
-// Along one spatial axis, pixel i and the part's tap u meet the image at i * STEP + shift + u * TAP_STEP.
-typedef struct { int phase, first_tap, taps, shift; } Window;
 typedef struct { index_t group; Window d, h, w; } Part;
-
-// `skip` is the distance between the taps of a phase, and `inverse` that of the dilation modulo `skip`.
-INLINE Window window_of(int phase, int phases, int taps, int pad, int dilation, int skip, int inverse) {
-    Window window = {phase, 0, taps, BACKWARD ? pad : -pad};
-    if (phases > 1) {
-        const int common = phases / skip, reach = phase + pad;
-        const int first = (ulong)(reach / common) * inverse % (uint)skip;
-        const bool reached = reach % common == 0 && first < taps;
-        window.first_tap = reached ? first : 0;
-        window.taps = reached ? CEIL_DIV(taps - first, skip) : 0;
-        window.shift = (reach - window.first_tap * dilation) / phases;
-    }
-    return window;
-}
-#define NEXT_WINDOW(number, axis, taps)                                                                       \
-    window_of(digit(number, LIVE_PHASES_##axis), PHASES_##axis, taps, PAD_##axis, DILATION_##axis, SKIP_##axis, \
-              INVERSE_##axis)
-#define TAP_STEP(axis) (BACKWARD ? -(DILATION_##axis / (PHASES_##axis / SKIP_##axis)) : DILATION_##axis)
 
 #define extent_pixel(part) (N * O * P * Q)
 #define extent_tap(part) (C_PADDED * (part).d.taps * (part).h.taps * (part).w.taps)
@@ -54,9 +31,9 @@ INLINE Job job_at(const Sizes sizes, index_t number) {
     if (ROWS_FIRST) job.column = digit(&number, COLUMN_TILES) * TILE_COLUMNS;
     else job.row = digit(&number, ROW_TILES) * TILE_ROWS;
     job.split = digit(&number, SPLITS);
-    job.part.w = NEXT_WINDOW(&number, W, S);
-    job.part.h = NEXT_WINDOW(&number, H, R);
-    job.part.d = NEXT_WINDOW(&number, D, T);
+    job.part.w = WINDOW(W, S, digit(&number, LIVE_PHASES_W));
+    job.part.h = WINDOW(H, R, digit(&number, LIVE_PHASES_H));
+    job.part.d = WINDOW(D, T, digit(&number, LIVE_PHASES_D));
     job.part.group = number;
     job.first = job.split * SPLIT_DEPTH;
     job.last = min(job.first + SPLIT_DEPTH, (index_t)EXTENT(DEPTH, job.part));

@@ -20,10 +20,6 @@
 #error "panels must hold whole strips and whole vectors"
 #endif
 
-#define mask_float32 int
-#define mask_float64 long
-#define mask_int32 int
-
 // Places along one axis. A vector of them is `adjacent` if one load takes all its elements.
 typedef struct {
     index_t position[MOST_PLACES];
@@ -58,7 +54,7 @@ INLINE sums_t load_run(Operand operand, const Places *along, int i, const Places
         UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = operand.data[positions[lane]];
         run = READ(OPERAND_TYPE, sum_t, LANES, lanes);
     }
-    return CONVERT(JOIN(mask_, SUM_TYPE), LANES)(inside) ? run : (sums_t)0;
+    return MASKED(LANES, inside, run);
 }
 
 // Sorting a square's elements into even and odd ones, once for each bit of LANES, transposes it.

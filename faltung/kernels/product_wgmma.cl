@@ -1,10 +1,12 @@
-// The products of product.h on Hopper's tensor cores, for 16-bit operands.
+// The products of product.h on Hopper's tensor cores, for 16-bit and int8 operands.
 //
 // Tile   A work-group stays on its multiprocessor and takes jobs in turn. CONSUMERS warpgroups each own ROW_BLOCKS
 //        blocks of 64 rows by TILE_COLUMNS sums.
-// Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of 64 terms
+// Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of LINE terms
 //        -(wgmma)-> registers -(shuffles, store_result)-> global. Copies run ahead into the next job.
-// Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, 1, g).
+// Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, plane, g).
+// Planes float32 operands come as sums of bfloat16 planes, stacked along n and g. Each slice then stands for the
+//        PAIRS products of planes that are large enough to matter.
 //
 // Invariants
 //   - The copy engine yields 0 outside a tensor, so the main loop has no edge cases.
@@ -16,7 +18,10 @@
 #define A_BYTES (TILE_ROWS * LINE_BYTES)
 #define STAGE_BYTES (A_BYTES + TILE_COLUMNS * LINE_BYTES)
 #define SUMS (TILE_COLUMNS / 2)
+#define A_PLANES 0x102010  // a digit for each pair, the largest product last
+#define B_PLANES 0x120100
 
+typedef VECTOR(sum_t, 8) octet_t;
 typedef struct { uint memory, stage, parity; } Ring;
 
 INLINE uint slice_of(Ring ring) { return ring.memory + ring.stage * STAGE_BYTES; }
@@ -24,31 +29,31 @@ INLINE uint filled(Ring ring, uint stage) { return ring.memory + STAGES * STAGE_
 INLINE uint emptied(Ring ring, uint stage) { return filled(ring, stage) + 8; }
 INLINE void advance(Ring *ring) { if (++ring->stage == STAGES) ring->stage = 0, ring->parity ^= 1; }
 
-typedef struct { index_t pixel, tap, filter; } Indices;
+typedef struct { index_t pixel, tap, filter; int plane; } Indices;
 
 INLINE void copy_image(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
     const Digits pixel = pixel_digits(sizes, at.pixel);
     const Digits tap = tap_in_image(sizes, part, tap_digits(sizes, part, at.tap));
     const int3 corner = {CORNER_D, CORNER_H, CORNER_W};
-    copy_patches(copy, MAP_RANK, pixel.lead, part.group * C + tap.lead,
+    copy_patches(copy, MAP_RANK, at.plane * N + pixel.lead, part.group * C + tap.lead,
                  corner + (int3)(pixel.d * STEP_D, pixel.h * STEP_H, pixel.w * STEP_W), (int3)(tap.d, tap.h, tap.w) - corner);
 }
 
 INLINE void copy_weights(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
     const Digits tap = tap_in_weights(sizes, part, tap_digits(sizes, part, at.tap));
     copy_box(copy, along_depth ? tap.lead : at.filter, (tap.d * R + tap.h) * S + tap.w,
-             along_depth ? at.filter : tap.lead, part.group);
+             along_depth ? at.filter : tap.lead, at.plane * G + part.group);
 }
 
 INLINE void copy_features(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
-    copy_box(copy, at.filter, at.pixel, 0, part.group);
+    copy_box(copy, at.filter, at.pixel, at.plane, part.group);
 }
 
 // An operand whose lines run along the depth comes in one box, and another in one for each 64 rows or columns.
-#define COPY_OPERAND(name, copy, axis, start, tile, term)                                                \
+#define COPY_OPERAND(name, copy, axis, start, tile, term, number)                                        \
     UNROLL for (int i = 0; i < (tile); i += name##_ALONG_DEPTH ? (tile) : LINE) {                        \
         Indices at;                                                                                      \
-        at.axis = start + i, at.DEPTH = term;                                                            \
+        at.axis = start + i, at.DEPTH = term, at.plane = number;                                         \
         const Copy box = {copy.to + i * LINE_BYTES, copy.barrier, copy.map};                             \
         JOIN(copy_, name##_TENSOR)(box, name##_ALONG_DEPTH, at, job.part, sizes);                        \
     }
@@ -56,14 +61,16 @@ INLINE void copy_features(Copy copy, bool along_depth, Indices at, Part part, co
 INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
-        _Pragma("unroll 1") for (index_t term = job.first; term < job.last; term += LINE) {
-            const Copy a = {slice_of(ring), filled(ring, ring.stage), maps}, b = {a.to + A_BYTES, a.barrier, maps + MAP_BYTES};
-            barrier_wait(emptied(ring, ring.stage), ring.parity ^ 1);
-            barrier_expect(a.barrier, STAGE_BYTES);
-            COPY_OPERAND(A, a, ROW, job.row, TILE_ROWS, term)
-            COPY_OPERAND(B, b, COLUMN, job.column, TILE_COLUMNS, term)
-            advance(&ring);
-        }
+        ROLLED for (index_t term = job.first; term < job.last; term += LINE)
+            ROLLED for (int pair = PAIRS - 1; pair >= 0; pair--) {
+                const Copy a = {slice_of(ring), filled(ring, ring.stage), maps};
+                const Copy b = {a.to + A_BYTES, a.barrier, maps + MAP_BYTES};
+                barrier_wait(emptied(ring, ring.stage), ring.parity ^ 1);
+                barrier_expect(a.barrier, STAGE_BYTES);
+                COPY_OPERAND(A, a, ROW, job.row, TILE_ROWS, term, A_PLANES >> 4 * pair & 3)
+                COPY_OPERAND(B, b, COLUMN, job.column, TILE_COLUMNS, term, B_PLANES >> 4 * pair & 3)
+                advance(&ring);
+            }
     }
 }
 
@@ -74,18 +81,18 @@ INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int j = 0; j < TILE_COLUMNS; j += WGMMA_COLUMNS)
 
 // The sums over the next `steps` slices of the ring.
-INLINE void multiply(float sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint warpgroup) {
+INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint warpgroup) {
     const bool speaks_for_warp = get_local_id(0) % 32 == 0;
     uint previous = 0;
     EACH_SUM(i, j) sums[i][j] = 0;
     EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    ROLLED for (int step = 0; step < steps; step++) {
         const uint a = slice_of(*ring) + warpgroup * ROW_BLOCKS * BLOCK_BYTES, b = slice_of(*ring) + A_BYTES;
         barrier_wait(filled(*ring, ring->stage), ring->parity);
         WGMMA_BEGIN();
-        UNROLL for (int slice = 0; slice < LINE / 16; slice++)
+        UNROLL for (int quarter = 0; quarter < 4; quarter++)
             EACH_INSTRUCTION(i, j)
-                WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, slice), operand_at(b, B_ALONG_DEPTH, j, slice),
+                WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, quarter), operand_at(b, B_ALONG_DEPTH, j, quarter),
                       A_ALONG_DEPTH, B_ALONG_DEPTH);
         WGMMA_COMMIT();
         WGMMA_WAIT(1);
@@ -112,19 +119,19 @@ INLINE uint4 transpose_among_four(uint4 mine) {
 }
 
 // Stores a thread's share of 32 columns of one row. `pairs` lie 8 columns apart, and are regrouped into a run.
-INLINE void store_pairs(float8 pairs, Target row, Target column, Job job, index_t first_column, EPILOGUE_PARAMETERS) {
+INLINE void store_pairs(octet_t pairs, Target row, Target column, Job job, index_t first_column, EPILOGUE_PARAMETERS) {
     const Site site = site_add(row.site, column.site);
 #if ROUND_FIRST  // half the words to exchange
     const uint4 run = transpose_among_four(as_uint4(NARROW(OUT_TYPE, 8, pairs)));
     if (row.count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = run;
 #else
-    float8 run;
-    run.even = as_float4(transpose_among_four(as_uint4(pairs.even)));
-    run.odd = as_float4(transpose_among_four(as_uint4(pairs.odd)));
+    octet_t run;
+    run.even = REINTERPRET(sum_t, 4)(transpose_among_four(as_uint4(pairs.even)));
+    run.odd = REINTERPRET(sum_t, 4)(transpose_among_four(as_uint4(pairs.odd)));
 #if OUT_LANES == 8
     if (row.count && column.count) store_result(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), column.count, run);
 #else
-    float lanes[8];
+    sum_t lanes[8];
     vstore8(run, 0, lanes);
     UNROLL for (int i = 0; i < 8; i += OUT_LANES) {
         const Target piece = column_target(sizes, job, first_column + i);
@@ -135,7 +142,7 @@ INLINE void store_pairs(float8 pairs, Target row, Target column, Job job, index_
 #endif
 }
 
-INLINE void store_tile(float sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EPILOGUE_PARAMETERS) {
+INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EPILOGUE_PARAMETERS) {
     const uint member = get_local_id(0) % WARPGROUP;
     const index_t first_row = job.row + warpgroup * ROW_BLOCKS * 64 + member / 32 * 16 + member % 32 / 4;
     Target rows[2 * ROW_BLOCKS];
@@ -144,8 +151,8 @@ INLINE void store_tile(float sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EP
         const index_t first_column = job.column + 32 * j + member % 4 * 8;
         const Target column = column_target(sizes, job, first_column);
         UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-            const float *s = sums[i / 2] + 16 * j + i % 2 * 2;
-            const float8 pairs = {s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]};
+            const sum_t *s = sums[i / 2] + 16 * j + i % 2 * 2;
+            const octet_t pairs = {s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]};
             store_pairs(pairs, rows[i], column, job, first_column, EPILOGUE_ARGUMENTS);
         }
     }
@@ -154,8 +161,8 @@ INLINE void store_tile(float sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EP
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
-        const int steps = CEIL_DIV(job.last - job.first, LINE);
-        float totals[ROW_BLOCKS][SUMS];
+        const int steps = CEIL_DIV(job.last - job.first, LINE) * PAIRS;
+        sum_t totals[ROW_BLOCKS][SUMS];
 #if FLUSH_STEPS
         EACH_SUM(i, j) totals[i][j] = 0;
         for (int done = 0; done < steps; done += FLUSH_STEPS) {

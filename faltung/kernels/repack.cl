@@ -1,25 +1,47 @@
 // Copies a tensor into a layout with its channels last and padded to whole vectors of 8.
 //
-// Tile   A work-item turns a block of 8 channels by LANES elements of the source's fastest axis. SHARERS neighbouring
-//        work-items take neighbouring channels, so that both reads and writes fill whole sectors.
+// Tile    A work-item turns a block of 8 channels by LANES elements of the source's fastest axis. SHARERS neighbouring
+//         work-items take neighbouring channels, so that both reads and writes fill whole sectors.
+// Groups  Weights may be merged, MERGED groups into one, whose filters are 0 for the other groups' channels.
+// Planes  float32 is split into PLANES tensors of bfloat16, PLANE_STRIDE apart. Three add up to it exactly.
 #include "walk.h"
 
 #define LANES OUT_LANES
 
-typedef STORED(OUT_TYPE) element_t;
+typedef STORED(SOURCE_TYPE) element_t;
+
+INLINE void store_channels(global STORED(OUT_TYPE) *first, const element_t channels[8], const Sizes sizes) {
+#if PLANES == 1
+    ALIGNED(global, STORED(OUT_TYPE), 8, first) = vload8(0, channels);
+#else
+    const float largest = as_float(0x7f7f0000);  // rounding more than this would give infinity
+    float8 rest = vload8(0, channels);
+    UNROLL for (int plane = 0; plane < PLANES; plane++) {
+        const ushort8 part = NARROW(bfloat16, 8, fabs(rest) > largest ? copysign((float8)largest, rest) : rest);
+        ALIGNED(global, ushort, 8, first + plane * PLANE_STRIDE) = plane == PLANES - 1 ? NARROW(bfloat16, 8, rest) : part;
+        rest -= WIDEN(bfloat16, float, 8, part);
+    }
+#endif
+}
 
 KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
     Run run = run_at(sizes, work_item() / SHARERS, LANES);
     run.at[2] = (run.at[2] * SHARERS + work_item() % SHARERS) * 8;
-    if (!run.count || run.at[2] >= CHANNELS) return;
+    if (!run.count || run.at[2] >= MERGED * CHANNELS) return;
+    Run from = run;
+    if (MERGED > 1) {
+        const index_t member = run.at[1] / FILTERS;
+        from.at[0] = run.at[0] * MERGED + member, from.at[1] -= member * FILTERS, from.at[2] -= member * CHANNELS;
+    }
     element_t block[8][LANES];
     UNROLL for (int c = 0; c < 8; c++) {
-        global const element_t *first = source + RUN_POSITION(SOURCE, run) + c * SOURCE_STRIDE_2;
-        VSTORE(LANES, run.at[2] + c < CHANNELS ? ALIGNED(global const, STORED(OUT_TYPE), LANES, first) : (element_t)0, block[c]);
+        global const element_t *first = source + (RUN_POSITION(SOURCE, from) + c * SOURCE_STRIDE_2);
+        const bool inside = from.at[2] + c >= 0 && from.at[2] + c < CHANNELS;
+        VSTORE(LANES, inside ? ALIGNED(global const, STORED(SOURCE_TYPE), LANES, first) : (element_t)0, block[c]);
     }
     UNROLL for (int i = 0; i < LANES; i++) {
         element_t channels[8];
         UNROLL for (int c = 0; c < 8; c++) channels[c] = block[c][i];
-        ALIGNED(global, STORED(OUT_TYPE), 8, out + RUN_POSITION(OUT, run) + i * STRIDE(OUT, AXIS_5)) = vload8(0, channels);
+        store_channels(out + (RUN_POSITION(OUT, run) + i * STRIDE(OUT, AXIS_5)), channels, sizes);
     }
 }

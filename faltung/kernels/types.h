@@ -7,7 +7,9 @@ typedef INDEX index_t;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define KERNEL __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) kernel void
+#define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))  // as inline PTX takes it
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
 #define JOIN3(a, b, c) JOIN(JOIN(a, b), c)
@@ -80,6 +82,17 @@ typedef INDEX index_t;
 #define multiply_add_int32(a, b, c) ((a) * (b) + (c))
 #define MULTIPLY_ADD JOIN(multiply_add_, SUM_TYPE)
 
+// The sums where a vector of int comparisons holds, and else 0.
+#define mask_float32 int
+#define mask_float64 long
+#define mask_int32 int
+#define MASKED(n, holds, sums) (CONVERT(JOIN(mask_, SUM_TYPE), n)(holds) ? (sums) : (VECTOR(sum_t, n))0)
+
+#define lane_numbers_4 (int4)(0, 1, 2, 3)
+#define lane_numbers_8 (int8)(lane_numbers_4, lane_numbers_4 + 4)
+#define lane_numbers_16 (int16)(lane_numbers_8, lane_numbers_8 + 8)
+#define LANE_NUMBERS(n) JOIN(lane_numbers_, n)
+
 // The position of an element of the tensor whose macros start with `name`.
 #define STRIDE(name, axis) JOIN3(name, _STRIDE_, axis)
 #define DISTANCE(name, g, n, c, d, h, w)                                                               \
@@ -92,6 +105,13 @@ INLINE index_t digit(index_t *number, index_t radix) {
     const JOIN(u, INDEX) whole = *number, quotient = whole / (JOIN(u, INDEX))radix;
     *number = quotient;
     return whole - quotient * radix;
+}
+
+// The same within a work-group, where the radix is a constant.
+INLINE uint small_digit(uint *number, uint radix) {
+    const uint remainder = *number % radix;
+    *number /= radix;
+    return remainder;
 }
 
 INLINE index_t work_item(void) { return (index_t)get_group_id(0) * GROUP_SIZE + (index_t)get_local_id(0); }

@@ -8,7 +8,7 @@
 #if OUT_LANES == 1
 #define ACCESSES UNROLL
 #else
-#define ACCESSES _Pragma("unroll 1")  // a vector access is much code, and 36 of them take seconds to compile
+#define ACCESSES ROLLED  // a vector access is much code, and 36 of them take seconds to compile
 #endif
 
 DEFINE_GATHER(gather_source, SOURCE_TYPE, sum_t, OUT_LANES)

@@ -1,5 +1,6 @@
 """Devices, programs, buffers, launches and timing. Only this package touches a vendor's driver."""
 
+import faltung.runtime.dependencies  # noqa: F401  first, since it imports pyopencl
 from faltung.runtime.device import Buffer, Device, Event
 from faltung.runtime.discovery import device_for_queue, get_device, list_devices
 from faltung.runtime.executable import Executable

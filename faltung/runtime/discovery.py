@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from faltung import settings
 from faltung.errors import DeviceError, DTypeError
+from faltung.runtime.dependencies import give_pocl_a_cache
 from faltung.runtime.device import Device, refuse_after_fork
 
 
@@ -54,6 +55,7 @@ def opencl_devices() -> tuple[cl.Device, ...]:
     """Every usable device: separate GPUs, then integrated ones, then CPUs. A platform listed twice counts once."""
     refuse_after_fork()
     _announce_intel_wheel()
+    give_pocl_a_cache()
     try:
         platforms = {(found.name, found.version): found for found in cl.get_platforms()}
     except cl.Error:  # the loader's way to say that there are none

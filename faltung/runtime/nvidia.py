@@ -24,6 +24,13 @@ def is_hidden_in(text: str) -> bool:
     return _OPEN in text
 
 
+def options(text: str) -> list[str]:
+    """Left alone, the compiler spends registers until few work-groups fit a multiprocessor."""
+    return [
+        f"-cl-nv-maxrregcount={count}" for count in re.findall(r"^#define MAX_REGISTERS (\d+)$", text, re.MULTILINE)
+    ]
+
+
 def retarget(ptx: bytes) -> bytes:
     """The PTX for sm_90a, with the hidden instructions uncovered.
 

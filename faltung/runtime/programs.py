@@ -20,18 +20,18 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _compiler_lock = threading.Lock()  # threads do not speed up builds, and some drivers hang under them
 
 
-def _build(program: cl.Program, device: cl.Device) -> cl.Program:
+def _build(program: cl.Program, device: cl.Device, text: str) -> cl.Program:
     with _compiler_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
-            program.build(_OPTIONS, [device], cache_dir=False)  # type: ignore[arg-type]
+            program.build(_OPTIONS + nvidia.options(text), [device], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise BuildError(f"A kernel did not compile for {device.name.strip()}: {error}") from None
     return program
 
 
-def _from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
-    return _build(cl.Program(context, [device], [binary]), device)
+def _from_binary(context: cl.Context, device: cl.Device, text: str, binary: bytes) -> cl.Program:
+    return _build(cl.Program(context, [device], [binary]), device, text)
 
 
 def _binary_of(program: cl.Program, device: cl.Device) -> bytes:
@@ -41,11 +41,11 @@ def _binary_of(program: cl.Program, device: cl.Device) -> bytes:
 def compile_text(context: cl.Context, device: cl.Device, text: str) -> tuple[cl.Program, bytes]:
     """The program and the binary that gives it again, with no cache."""
     log.LOGGER.info("Compiling a program for %s", device.name.strip())
-    program = _build(cl.Program(context, text), device)
+    program = _build(cl.Program(context, text), device, text)
     binary = _binary_of(program, device)
     if nvidia.is_hidden_in(text):
         binary = nvidia.retarget(binary)
-        program = _from_binary(context, device, binary)
+        program = _from_binary(context, device, text, binary)
     return program, binary
 
 
@@ -98,7 +98,7 @@ def program(context: cl.Context, device: cl.Device, text: str, binary: bytes | N
             _write(path, binary)
         if binary := binary or _read(path):
             with contextlib.suppress(BuildError, cl.Error):
-                built = _from_binary(context, device, binary)
+                built = _from_binary(context, device, text, binary)
         if built is None:
             built, binary = compile_text(context, device, text)
             _write(path, binary)

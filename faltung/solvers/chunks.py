@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from faltung.kernels.macros import ceil_div
+from faltung.kernels.macros import ceil_div, even_size
 from faltung.plans import DeviceInfo
 from faltung.problem import BACKWARD_DATA, FORWARD, Problem
 from faltung.problem.tensor import HEIGHT, ITEM
@@ -12,7 +12,7 @@ _MAX_CHUNKS = 1024  # a limit that allows only smaller ones is not met, and the 
 
 
 def _even_ranges(count: int, most: int, multiple: int = 1) -> list[range]:
-    size = ceil_div(ceil_div(count, multiple), ceil_div(count, most)) * multiple
+    size = even_size(count, most, multiple)
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 

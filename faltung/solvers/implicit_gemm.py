@@ -3,19 +3,19 @@
 import functools
 from collections.abc import Mapping
 
-from faltung.kernels.macros import ceil_div, launch, round_up
+from faltung.kernels.macros import ceil_div, even_size, launch, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import Problem
 from faltung.problem.dtypes import sum_type
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import unit_flops_per_ms
-from faltung.solvers.product import IMAGE, Product, Tiling
+from faltung.solvers.product import IMAGE, Product, Tiling, product_of
 from faltung.solvers.space import Config, Space
-from faltung.solvers.splits import Engine, in_splits, schedule
+from faltung.solvers.splits import LONGEST_SERIAL_SUM, Engine, in_splits, schedule
 from faltung.solvers.workspace import Workspace
 
 _LONGEST_SUM = 2**26  # in two levels
-_LONGEST_SERIAL_SUM, _BLOCK_DEPTH = 2**14, 2**12
+_BLOCK_DEPTH = 2**12
 _STRIP_ROWS = 6
 
 
@@ -45,7 +45,7 @@ def _launch(
         group_size=group_size,
         defines={**product.defines(), **places, **defines},
         sizes={**product.sizes(tiling), **sizes},
-        reach=product.reach(tiling),
+        reach=product.largest_index(tiling),
     )
 
 
@@ -83,15 +83,10 @@ class _Tiles:
         defines = {f"TILE_{name.upper()}": config[name] for name in ("rows", "columns", "depth")}
         defines |= dict(ITEM_ROWS=config.item_rows, ITEM_COLUMNS=config.item_columns)
         defines |= dict(OUT_LANES=4 if aligned else 1, OUT_ALIGNED=aligned)
-        defines |= dict(LONG_SUMS=tiling.split_depth > _LONGEST_SERIAL_SUM, BLOCK_DEPTH=_BLOCK_DEPTH)
+        defines |= dict(LONG_SUMS=tiling.split_depth > LONGEST_SERIAL_SUM, BLOCK_DEPTH=_BLOCK_DEPTH)
         for name, (tensor, _) in product.operands.items():
             defines[f"{name}_LANES"] = 4 if product.is_aligned(tensor, product.fastest(tensor), 4) else 1
         return _launch("product_tiles", product, device, tiling, _group_size(config), defines, {})
-
-
-def _even_tile(extent: int, most: int, multiple: int, at_least_tiles: int = 1) -> int:
-    """The size that cuts the extent into the fewest tiles of about one size."""
-    return round_up(ceil_div(extent, max(ceil_div(extent, most), at_least_tiles)), multiple)
 
 
 class _Panels:
@@ -112,10 +107,10 @@ class _Panels:
     @staticmethod
     def engine(product: Product, device: DeviceInfo, config: Config) -> Engine:
         (all_rows, all_columns, _), lanes = product.extents, device.vector_width
-        columns = _even_tile(all_columns, config.columns, config.vectors * lanes)
+        columns = even_size(all_columns, config.columns, config.vectors * lanes)
         others = product.parts * ceil_div(all_columns, columns)
         row_tiles = round_up(ceil_div(all_rows, config.rows) * others, device.compute_units) // others
-        rows = _even_tile(all_rows, config.rows, _STRIP_ROWS, row_tiles)
+        rows = even_size(all_rows, min(config.rows, ceil_div(all_rows, row_tiles)), _STRIP_ROWS)
         multiplying = rows * columns * max(1.05, 1.6 / config.vectors) * (1 + 6 / config.depth)
         term_ms = 2 * (multiplying + 12 * (rows + 1.5 * columns) + 1000) / unit_flops_per_ms(device)
         return Engine(rows, columns, config.depth, term_ms, 16 * term_ms, device.compute_units, _LONGEST_SUM)
@@ -148,19 +143,14 @@ def gemm_space(problem: Problem, device: DeviceInfo) -> Space:
     return _space(device, sum_type(problem.dtype).itemsize)
 
 
-@functools.lru_cache(maxsize=64)
-def _product(problem: Problem) -> Product:
-    return Product(problem)
-
-
 def gemm_ms(problem: Problem, device: DeviceInfo, config: Config) -> float:
-    product = _product(problem)
+    product = product_of(problem)
     return schedule(product, _main_loop(device).engine(product, device, config), device, device.workspace_limit)[0]
 
 
 def gemm_launches(problem: Problem, device: DeviceInfo, config: Config, workspace: Workspace) -> list[Launch]:
     """The launches for any problem. The room that they take in the workspace is free again after them."""
-    loop, product, used = _main_loop(device), _product(problem), workspace.used
+    loop, product, used = _main_loop(device), product_of(problem), workspace.used
     _, tiling = schedule(product, loop.engine(product, device, config), device, workspace.free_bytes)
     launches = in_splits(
         problem,
@@ -168,7 +158,7 @@ def gemm_launches(problem: Problem, device: DeviceInfo, config: Config, workspac
         workspace,
         tiling.splits,
         problem.result.order,
-        lambda part: [loop.launch(_product(part), device, config, tiling)],
+        lambda part: [loop.launch(product_of(part), device, config, tiling)],
     )
     workspace.used = used
     return launches

@@ -116,14 +116,17 @@ class Product:
         """Whether the channel is the fastest digit of a tap."""
         return self.channel_block > 1 or self.tensors[IMAGE].channels_last
 
+    def reach(self, axis: int, taps: int | None = None) -> range:
+        """The positions in the image that pixel 0 of any phase can meet, with all taps of an axis or the first few."""
+        pad, phases = self.problem.padding[axis], self.phases[axis]
+        span = ((taps or self.problem.filter_size[axis]) - 1) * self.problem.dilation[axis]
+        if self.problem.direction is BACKWARD_DATA:
+            return range(ceil_div(pad - span, phases), ceil_div(pad, phases) + 1)
+        return range(-pad, span - pad + 1)
+
     @functools.cached_property
     def reaches(self) -> list[range]:
-        """Per spatial axis, the positions in the image that pixel 0 of any phase can meet."""
-        problem = self.problem
-        axes = zip(problem.padding, problem.filter_size, problem.dilation, self.phases, self.live_phases, strict=True)
-        if problem.direction is BACKWARD_DATA:
-            return [range(ceil_div(pad - (r - 1) * d, s), (pad + live - 1) // s + 1) for pad, r, d, s, live in axes]
-        return [range(-pad, (r - 1) * d - pad + 1) for pad, r, d, _, _ in axes]
+        return [self.reach(axis) for axis in range(3)]
 
     @functools.cached_property
     def borders(self) -> tuple[bool, ...]:
@@ -171,22 +174,25 @@ class Product:
         rows, columns, _ = self.extents
         return self.parts * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.splits
 
-    def reach(self, tiling: Tiling) -> int:
+    def largest_index(self, tiling: Tiling) -> int:
         """The largest index that a kernel forms, beyond the positions in its tensors."""
         return max(self.problem.result.offset + tiling.splits * self.problem.result.size, *self.extents)
 
-    def defines(self) -> dict[str, int | str]:
-        defines: dict[str, int | str] = dict(zip(("ROW", "COLUMN", "DEPTH"), self.roles, strict=True))
-        return defines | dict(
+    def direction_defines(self) -> dict[str, int | str]:
+        return dict(
             OPERAND_TYPE=self.problem.dtype.name,
             BACKWARD=self.problem.direction is BACKWARD_DATA,
             RESULT_IS_WEIGHTS=self.result == WEIGHTS,
-            CHANNELS_LAST=self.channels_last,
-            ROWS_FIRST=self.roles[0] == FILTER,  # neighbouring jobs share their part of the image
         )
 
-    def sizes(self, tiling: Tiling) -> dict[str, int]:
-        problem, (rows, columns, _) = self.problem, self.extents
+    def defines(self) -> dict[str, int | str]:
+        defines = self.direction_defines() | dict(zip(("ROW", "COLUMN", "DEPTH"), self.roles, strict=True))
+        # With the filters' tiles first, neighbouring jobs share their part of the image.
+        return defines | dict(CHANNELS_LAST=self.channels_last, ROWS_FIRST=self.roles[0] == FILTER)
+
+    def geometry(self) -> dict[str, int]:
+        """For kernels/windows.h. C, D, H and W are the image's, and O, P and Q the grid's."""
+        problem = self.problem
         shape = (*self.tensors[IMAGE].shape[1:], self.tensors[WEIGHTS].shape[ITEM], *problem.filter_size, *self.grid)
         sizes = dict(zip("NCDHWKTRSOPQ", shape, strict=True))
         strides = zip(problem.dilation, self.phases, self.skips, strict=True)
@@ -200,13 +206,24 @@ class Product:
             INVERSE=tuple(pow(dilation * skip // phases, -1, skip) for dilation, phases, skip in strides),
             RESULT=problem.result.spatial,
         )
-        sizes |= {f"{name}_{axis}": values[i] for name, values in per_axis.items() for i, axis in enumerate("DHW")}
-        return sizes | dict(
+        return sizes | {
+            f"{name}_{axis}": values[i] for name, values in per_axis.items() for i, axis in enumerate("DHW")
+        }
+
+    def sizes(self, tiling: Tiling) -> dict[str, int]:
+        problem, (rows, columns, _) = self.problem, self.extents
+        return self.geometry() | dict(
             C_PADDED=self.padded_channels,
             RESULT_RUN=max(self.result_run, 1),
             ROW_TILES=ceil_div(rows, tiling.rows),
             COLUMN_TILES=ceil_div(columns, tiling.columns),
             SPLITS=tiling.splits,
             SPLIT_DEPTH=tiling.split_depth,
-            SPLIT_STRIDE=problem.result.size if tiling.splits > 1 else 0,
+            SPLIT_STRIDE=len(problem.result.span) if tiling.splits > 1 else 0,
         )
+
+
+@functools.lru_cache(maxsize=64)
+def product_of(problem: Problem, channel_block: int = 1) -> Product:
+    """The same object each time, with what it has worked out."""
+    return Product(problem, channel_block)

@@ -6,9 +6,12 @@ from faltung import settings
 from faltung.errors import ArgumentError, DTypeError, SettingError
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from faltung.solvers.base import Solver
+from faltung.solvers.depthwise import Depthwise
+from faltung.solvers.direct import Direct
 from faltung.solvers.im2col import Im2col
 from faltung.solvers.implicit_gemm import ImplicitGemm
 from faltung.solvers.naive import Naive
+from faltung.solvers.patch_mma import PatchMma
 from faltung.solvers.requirements import Refusal
 from faltung.solvers.wgmma import Wgmma
 from faltung.solvers.winograd import WINOGRAD_2X2, WINOGRAD_4X4
@@ -25,6 +28,9 @@ _solvers: list[Solver] = [
     WINOGRAD_4X4,
     ImplicitGemm(),
     Wgmma(),
+    Depthwise(),
+    Direct(),
+    PatchMma(),
 ]
 _BUILT_IN = len(_solvers)
 

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from faltung.errors import ArgumentError
+
 
 class Config(Mapping[str, int]):
     """A point of a space. Its values are attributes too."""
@@ -36,6 +38,8 @@ class Space(Sequence[Config]):
     """Every combination of the parameters' values that meets the constraints. With no parameters, one point."""
 
     def __init__(self, **values: Sequence[int]) -> None:
+        if taken := [name for name in values if hasattr(Config, name)]:
+            raise ArgumentError(f"A parameter cannot be named {taken[0]!r}: a configuration has that method.")
         self._configs = [Config(**dict(zip(values, row, strict=True))) for row in itertools.product(*values.values())]
         self.constraints: tuple[str, ...] = ()
 

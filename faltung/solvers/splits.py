@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from faltung.kernels.macros import ceil_div, round_up, walking_launch
-from faltung.plans import DeviceInfo, Launch
+from faltung.kernels.macros import ceil_div, even_size, round_up, walking_launch
+from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
 from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.product import Product, Tiling
 from faltung.solvers.workspace import Workspace
+
+LONGEST_SERIAL_SUM = 2**14  # in float32, for an error well within the limits
+LONGEST_TENSOR_SUM = 2**14  # on tensor cores, which truncate, for a 16-bit result
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,20 @@ def schedule(product: Product, engine: Engine, device: DeviceInfo, free_bytes: i
     return min(options, key=lambda option: option[0])
 
 
-def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: int) -> Launch:
-    """The launch that gives the problem's result from `splits` copies of `partials`, one behind the other."""
-    order = partials.order
+def split_count(problem: Problem, workspace: Workspace, tiles: int, wanted: int, most_tiles: int) -> tuple[int, int]:
+    """The number of splits, and the tiles in each. They exceed the workspace only to stay within `most_tiles`."""
+    fitting = min(wanted, workspace.free_bytes // _partial_bytes(problem))
+    split_tiles = even_size(tiles, min(ceil_div(tiles, max(fitting, 1)), most_tiles))
+    return ceil_div(tiles, split_tiles), split_tiles
+
+
+def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: int, stride: int = 0) -> Launch:
+    """The launch that gives the problem's result from `splits` copies of `partials`, adjacent or `stride` apart."""
+    stride = stride or partials.size
+    order = (partials if splits > 1 else problem.result).order
     lanes = device.vector_width if device.is_cpu else 4 if partials.is_aligned(order[-1:], 4) else 1
-    is_small = partials.size < 1024 * lanes * device.compute_units
+    idle = 0 if device.is_cpu else 1024 * lanes * device.compute_units // partials.size
+    sharers = next((count for count in (64, 8) if count <= min(idle, splits // 2, device.max_group_size)), 1)
     aligned = {"SOURCE_ALIGNED": partials, "OUT_ALIGNED": problem.result}
     return walking_launch(
         "add_splits.cl",
@@ -65,10 +77,11 @@ def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: i
         partials.shape,
         order,
         lanes=lanes,
-        sharers=8 if is_small and splits >= 16 and not device.is_cpu else 1,
+        sharers=sharers,
         defines={name: tensor.is_aligned(order[-1:], lanes) and not device.is_cpu for name, tensor in aligned.items()},
-        sizes=dict(SPLITS=splits, SPLIT_STRIDE=partials.size),
-        reach=partials.offset + splits * partials.size,
+        sizes=dict(SPLITS=splits, SPLIT_STRIDE=stride * (splits > 1)),
+        weights_only=problem.result.buffer == PACKED,
+        reach=partials.offset + splits * stride,
     )
 
 

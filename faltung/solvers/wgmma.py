@@ -1,28 +1,28 @@
 """The implicit GEMM on Hopper's tensor cores."""
 
-import functools
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import replace
 
 from faltung.kernels.macros import launch, wgmma_operands
 from faltung.plans import DeviceInfo, Launch, Plan, TensorMaps
-from faltung.problem import BFLOAT16, FLOAT16, FLOAT32, Problem, Tensor
+from faltung.problem import BFLOAT16, FLOAT16, FLOAT32, INT8, Problem
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import tensor_maps
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, traffic_ms
-from faltung.solvers.product import FILTER, IMAGE, WEIGHTS, Product, Tiling
+from faltung.solvers.groups import diagonal_blocks
+from faltung.solvers.packing import Packing, groups_to_merge, packing_for, repack
+from faltung.solvers.product import FILTER, IMAGE, TAP, WEIGHTS, Product, Tiling, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
-from faltung.solvers.splits import Engine, in_splits, schedule
-from faltung.solvers.tensor_maps import LINE
-from faltung.solvers.workspace import Workspace
+from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, add_splits, in_splits, schedule
+from faltung.solvers.tensor_maps import LINE_BYTES
 
 _LOCAL_BYTES, _MAX_STAGES, _MAX_BOX = 226 * 1024, 8, 256
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer and of each consumer, by the number of consumers
 _MOST_SUMS = {1: 128, 2: 192, 3: 128}  # in one thread
-_LONGEST_SUM = 2**14  # on tensor cores, for a 16-bit result
-_FLUSH_STEPS = 512 // LINE  # the same for a float32 result
+_FLUSH_STEPS = 8  # the slices that tensor cores may add up for a float32 result
+_PAIRS = {1: 1, 2: 3, 3: 6}  # the products of planes that matter, by the number of planes
 
 
 def _sums(config: Config) -> int:
@@ -30,52 +30,31 @@ def _sums(config: Config) -> int:
 
 
 def _flushes(problem: Problem) -> bool:
-    return problem.result.dtype == FLOAT32
-
-
-@dataclass(frozen=True)
-class _Packing:
-    """The product on operands that the copy engine can reach, and the copies that make them so."""
-
-    product: Product
-    copies: tuple[tuple[Tensor, Tensor], ...]  # source and target
-    workspace: Workspace
-
-
-@functools.lru_cache(maxsize=64)
-def _packing(problem: Problem, device: DeviceInfo) -> _Packing:
-    product, workspace, copies = Product(problem, LINE), Workspace(device), []
-    for name, _ in product.operands.values():
-        view = product.tensors[name]
-        if not tensor_maps.is_mappable(name, view):
-            copies.append((view, tensor_maps.packed_like(name, view, workspace)))
-            product = product.with_tensor(name, copies[-1][1])
-    return _Packing(product, tuple(copies), workspace)
+    return problem.dtype != INT8 and FLOAT32 in (problem.dtype, problem.result.dtype)
 
 
 def _patches_can_be_gathered(problem: Problem, _: DeviceInfo) -> Refusal | None:
-    return tensor_maps.patch_refusal(Product(problem, LINE))
+    return tensor_maps.patch_refusal(product_of(problem))
 
 
-def _groups_are_whole_lines(problem: Problem, _: DeviceInfo) -> Refusal | None:
-    product = Product(problem, LINE)
-    channels, multiple = product.tensors[IMAGE].shape[CHANNEL], 8 if product.result == WEIGHTS else LINE
-    if problem.groups == 1 or channels % multiple == 0:
+def _groups_can_be_aligned(problem: Problem, _: DeviceInfo) -> Refusal | None:
+    channels = product_of(problem).tensors[IMAGE].shape[CHANNEL]
+    if problem.groups == 1 or (channels > 1 and groups_to_merge(problem)):
         return None
-    return Refusal(
-        "channels in a group", f"a multiple of {multiple}", channels, "a copy must not take in the next group"
-    )
+    return Refusal("channels in a group", "more than 1, and some groups that fill 16 bytes together", channels)
 
 
-def _schedule(packing: _Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
+def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
     product, clock_ms = packing.product, 1e-3 / device.clock_mhz
-    multiplying = config.rows * config.columns / 2048 * (1.2 if config.consumers == 1 else 1.1)
-    reading = config.rows / 64 * (64 + config.columns) / 64  # operands from local memory
-    copying = (config.rows + config.columns) / 24
-    storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 4)
-    longest = 2**26 if _flushes(product.problem) else _LONGEST_SUM
-    term_ms, job_ms = max(multiplying, reading, copying, 4) * clock_ms, storing * clock_ms
-    engine = Engine(config.rows, config.columns, LINE, term_ms, job_ms, device.compute_units, longest)
+    line = product.channel_block
+    multiplying = config.rows * config.columns / 32 * (1.25 if config.consumers == 1 else 1.17)  # clocks for a slice
+    reading = config.rows / 64 * (64 + config.columns)  # operands from local memory
+    copying = 2.8 * (config.rows + config.columns)
+    storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(4) else 4)
+    longest = 2**26 if _flushes(problem) or problem.dtype == INT8 else LONGEST_TENSOR_SUM
+    slice_ms = max(multiplying, reading, copying, 300) * clock_ms * (1.05 if _flushes(problem) else 1)
+    term_ms = slice_ms * _PAIRS[packing.planes] / line
+    engine = Engine(config.rows, config.columns, line, term_ms, storing * clock_ms, device.compute_units, longest)
     return schedule(product, engine, device, packing.workspace.free_bytes)
 
 
@@ -88,20 +67,26 @@ def _stores(product: Product) -> dict[str, int | str]:
     return dict(OUT_LANES=lanes, OUT_ALIGNED=bool(aligned), ROUND_FIRST=plain and aligned == 8)
 
 
-def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, flushes: bool) -> Launch:
-    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * 2 * LINE + 16), _MAX_STAGES)
+def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, planes: int, flushes: bool) -> Launch:
+    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * LINE_BYTES + 16), _MAX_STAGES)
     # One instruction must fit the registers that a thread has at entry, which are 128 with three consumers.
     halved = config.consumers == 3 and config.columns > 192
-    defines = product.defines() | wgmma_operands(config.columns // (2 if halved else 1)) | _stores(product)
+    defines = (
+        product.defines()
+        | wgmma_operands(config.columns // (2 if halved else 1), product.problem.dtype)
+        | _stores(product)
+    )
     defines |= dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, CONSUMERS=config.consumers, STAGES=stages)
-    defines |= dict(MAP_RANK=tensor_maps.map_rank(product), FLUSH_STEPS=_FLUSH_STEPS if flushes else 0)
+    defines |= dict(
+        PAIRS=_PAIRS[planes], MAP_RANK=tensor_maps.map_rank(product), FLUSH_STEPS=_FLUSH_STEPS if flushes else 0
+    )
     if config.consumers in _REGISTERS:
         defines |= dict(zip(("PRODUCER_REGISTERS", "CONSUMER_REGISTERS"), _REGISTERS[config.consumers], strict=True))
     recipes = []
     for (operand, (name, _)), tile in zip(product.operands.items(), (config.rows, config.columns), strict=True):
         defines[f"{operand}_TENSOR"] = name
         defines[f"{operand}_ALONG_DEPTH"] = tensor_maps.lines_run_along_depth(product, name)
-        recipes.append(tensor_maps.tensor_map(product, name, tile))
+        recipes.append(tensor_maps.tensor_map(product, name, tile, planes))
     jobs = product.jobs(tiling)
     groups = min(jobs, device.compute_units)
     corners = {f"CORNER_{axis}": reach.start for axis, reach in zip("DHW", product.reaches, strict=True)}
@@ -114,9 +99,9 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
         groups=groups,
         group_size=128 * (config.consumers + 1),
         defines=defines,
-        sizes=product.sizes(tiling) | corners | dict(JOBS=jobs, GROUPS=groups),
+        sizes=product.sizes(tiling) | corners | dict(G=product.problem.groups, JOBS=jobs, GROUPS=groups),
         maps=TensorMaps(tuple(recipes), copies=groups),
-        reach=product.reach(tiling),
+        reach=product.largest_index(tiling),
     )
 
 
@@ -126,11 +111,11 @@ class Wgmma(Solver):
     name, id, family = "implicit_gemm_wgmma", 1005, Family.IMPLICIT_GEMM
     requires = (
         feature("wgmma"),
-        one_of("dtype", FLOAT16, BFLOAT16),
+        one_of("dtype", FLOAT16, BFLOAT16, FLOAT32, INT8),
         at_least("batch", lambda problem: problem.batch, 1, why="a tensor map cannot be empty"),
-        _groups_are_whole_lines,
+        _groups_can_be_aligned,
         _patches_can_be_gathered,
-        at_most("rows, columns or terms", lambda problem: max(Product(problem, LINE).extents), 2**30),
+        at_most("rows, columns or terms", lambda problem: max(product_of(problem, 128).extents), 2**30),
     )
     space = (
         Space(rows=(64, 128, 192, 256, 384), columns=(32, 64, 96, 128, 160, 192, 256), consumers=(1, 2, 3))
@@ -141,10 +126,10 @@ class Wgmma(Solver):
     )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        product, space = _packing(problem, device).product, self.space
+        product, space = packing_for(problem, device).product, self.space
         (a, _), (b, _) = product.operands.values()
         if not tensor_maps.lines_run_along_depth(product, b):
-            space = space.where("whole lines of columns", lambda config: config.columns % LINE == 0)
+            space = space.where("whole lines of columns", lambda config: config.columns % 64 == 0)
         if a == WEIGHTS:
             space = space.where("the rows fit a box", lambda config: config.rows <= _MAX_BOX)
         if _flushes(problem):
@@ -152,22 +137,28 @@ class Wgmma(Solver):
         return space
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        packing = _packing(problem, device)
-        copying = sum(launch_ms(device) + traffic_ms(2 * target.nbytes, device) for _, target in packing.copies)
-        return copying + _schedule(packing, device, config)[0]
+        packing = packing_for(problem, device)
+        copying = sum(launch_ms(device) + 1.15 * traffic_ms(nbytes, device) for nbytes in packing.copied_bytes)
+        return copying + _schedule(problem, packing, device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        packing = _packing(problem, device)
-        workspace = copy(packing.workspace)
-        _, tiling = _schedule(packing, device, config)
-        by_taps = packing.product.result == WEIGHTS and packing.product.roles[0] == FILTER
-        main = in_splits(
-            packing.product.problem,
-            device,
-            workspace,
-            tiling.splits,
-            (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else problem.result.order,
-            lambda part: [_launch(Product(part, LINE), device, config, tiling, _flushes(problem))],
-        )
-        copies = [tensor_maps.repack(problem, device, *pair) for pair in packing.copies]
-        return workspace.plan(copies + main)
+        packing = packing_for(problem, device)
+        packed, workspace = packing.product.problem, copy(packing.workspace)
+        _, tiling = _schedule(problem, packing, device, config)
+        launches = [repack(problem, device, *pair, packing.planes) for pair in packing.copies]
+
+        def main(part: Problem) -> list[Launch]:
+            product = Product(part, packing.product.channel_block)
+            return [_launch(product, device, config, tiling, packing.planes, _flushes(problem))]
+
+        if packing.merged > 1 and packing.product.result == WEIGHTS:
+            size = len(packed.w.span)
+            room = workspace.take(FLOAT32, (1, 1, 1, 1, 1, size), range(6), copies=tiling.splits)
+            partials = replace(packed.w, dtype=FLOAT32, offset=room.offset)
+            launches += main(replace(packed, w=partials))
+            launches.append(add_splits(problem, device, diagonal_blocks(partials, problem.w), tiling.splits, size))
+        else:
+            by_taps = packing.product.roles[:2] == (FILTER, TAP)
+            order = (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else packed.result.order
+            launches += in_splits(packed, device, workspace, tiling.splits, order, main)
+        return workspace.plan(launches)

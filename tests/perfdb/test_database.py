@@ -118,7 +118,7 @@ def test_an_unusable_home_gives_one_warning(tmp_path):
     places = dict.fromkeys(
         ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "FALTUNG_HOME", "FALTUNG_CUSTOM_CACHE_DIR"), home
     )
-    done = python(CONVOLVE, MIOPEN_FIND_MODE="NORMAL", **places)
+    done = python("import os; os.environ.pop('POCL_CACHE_DIR', 0); " + CONVOLVE, MIOPEN_FIND_MODE="NORMAL", **places)
     assert (done.returncode, done.stdout.strip()) == (0, "18.0"), done.stderr
     assert done.stderr.count("kept in memory only") == 1
 

@@ -107,4 +107,4 @@ def test_hopper_gets_wgmma_unless_portable():
 )
 def test_hopper_kernels_assemble(each, tmp_path):
     for launch in finder.immediate(each, H100).best.choice.plan(each, H100).launches:
-        assert "C75" not in assemble(launch, tmp_path), "ptxas has serialised wgmma or ignored setmaxnreg"
+        assert "Performance Loss" not in assemble(launch, tmp_path)  # serialised wgmma, or setmaxnreg ignored

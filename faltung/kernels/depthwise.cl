@@ -1,0 +1,113 @@
+// Depthwise convolution with the channels last: vectors of OUT_LANES channels, straight from global memory.
+//
+// Tile   ITEM_W pixels of one row. The columns that they meet in a row of the image are loaded once, and serve
+//        TAP_BLOCK taps. The rows that neighbouring work-items share come from the cache.
+// Order  ACROSS neighbouring work-items take neighbouring vectors of channels. On a CPU one work-item takes VECTORS.
+//
+// Invariants
+//   - The last vector of channels moves back to end at G, so it may repeat some results, with the same values.
+#include "windows.h"
+
+#define LANES OUT_LANES
+#define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
+
+INLINE sums_t load(global const operand_t *first) {
+    return WIDEN(OPERAND_TYPE, sum_t, LANES, LOADS_ALIGNED ? ALIGNED(global const, STORED(OPERAND_TYPE), LANES, first) : VLOAD(LANES, first));
+}
+
+// The columns for the pixels from q on, and the taps from `first_tap` on. Those that no tap uses compile to nothing.
+INLINE void load_columns(sums_t columns[COLUMNS], global const operand_t *row, int q, int first_tap, const Sizes sizes) {
+    const int first = q * STEP_W + CORNER_W + first_tap / SKIP_W * TAP_STEP(W);
+    UNROLL for (int i = 0; i < COLUMNS; i++)
+        columns[i] = within(first + i, W) ? load(row + (first + i) * IMAGE_STRIDE_5) : (sums_t)0;
+}
+
+#define EACH_TAP(s, first_tap) \
+    UNROLL for (int s = 0; s < TAP_BLOCK; s++) if (S % TAP_BLOCK == 0 || first_tap + s < S)
+
+#if !RESULT_IS_WEIGHTS
+
+DEFINE_GATHER(gather_weights, WEIGHTS_TYPE, sum_t, LANES)
+
+INLINE sums_t load_weights(global const STORED(WEIGHTS_TYPE) *first, const Sizes sizes) {
+    if (!WEIGHTS_ALIGNED) return gather_weights(first, WEIGHTS_STRIDE_0, LANES);
+    return WIDEN(WEIGHTS_TYPE, sum_t, LANES, ALIGNED(global const, STORED(WEIGHTS_TYPE), LANES, first));
+}
+
+INLINE void compute_tile(global const operand_t *image, global const STORED(WEIGHTS_TYPE) *weights, index_t g, index_t n,
+                         int d, int h, int q, EPILOGUE_PARAMETERS) {
+    const Window deep = WINDOW(D, T, d % PHASES_D), high = WINDOW(H, R, h % PHASES_H);
+    sums_t sums[ITEM_W * PHASES_W];
+    UNROLL for (int i = 0; i < ITEM_W * PHASES_W; i++) sums[i] = 0;
+    for (int t = 0; t < deep.taps; t++)
+        ROW_LOOP for (int r = 0; r < high.taps; r++) {
+            const int from_d = d / PHASES_D * STEP_D + deep.shift + t * TAP_STEP(D);
+            const int from_h = h / PHASES_H * STEP_H + high.shift + r * TAP_STEP(H);
+            if (!within(from_d, D) || !within(from_h, H)) continue;
+            for (int first_tap = 0; first_tap < S; first_tap += TAP_BLOCK) {
+                sums_t columns[COLUMNS];
+                load_columns(columns, image + POSITION(IMAGE, g, n, 0, from_d, from_h, 0), q, first_tap, sizes);
+                const index_t row = POSITION(WEIGHTS, g, 0, 0, deep.first_tap + t * SKIP_D, high.first_tap + r * SKIP_H, first_tap);
+                EACH_TAP(s, first_tap) {
+                    const sums_t weight = load_weights(weights + row + s * WEIGHTS_STRIDE_5, sizes);
+                    UNROLL for (int i = 0; i < ITEM_W; i++) {
+                        sums_t *sum = &sums[i * PHASES_W + PHASE_OF_TAP(s)];
+                        *sum = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], weight, *sum);
+                    }
+                }
+            }
+        }
+    STORE_LOOP for (int i = 0; i < ITEM_W * PHASES_W; i++)
+        if (q * PHASES_W + i < RESULT_W)
+            store_result(EPILOGUE_ARGUMENTS, site_at(sizes, g, n, 0, d, h, q * PHASES_W + i), site_at(sizes, 1, 0, 0, 0, 0, 0), LANES, sums[i]);
+}
+
+// A work-item takes SEGMENT pixels of one row of the result.
+KERNEL depthwise(global const operand_t *restrict image, global const STORED(WEIGHTS_TYPE) *restrict weights, EPILOGUE_PARAMETERS) {
+    index_t rest = work_item();
+    const index_t member = digit(&rest, ACROSS);
+    const int h = digit(&rest, RESULT_H), first_q = digit(&rest, CEIL_DIV(Q, SEGMENT)) * SEGMENT;
+    const index_t first_g = (digit(&rest, CHANNEL_BLOCKS) * ACROSS + member) * VECTORS * LANES;
+    const int d = digit(&rest, RESULT_D);
+    if (rest >= N) return;
+    for (int q = first_q; q < first_q + SEGMENT && q < Q; q += ITEM_W)
+        for (index_t g = first_g; g < first_g + VECTORS * LANES && g < G; g += LANES)
+            compute_tile(image, weights, min(g, G - LANES), rest, d, h, q, EPILOGUE_ARGUMENTS);
+}
+
+#else
+
+// A work-item sums one block of taps over one split: SPLIT_TILES tiles, taken down the image first.
+KERNEL depthwise(global const operand_t *restrict image, global const operand_t *restrict features, EPILOGUE_PARAMETERS) {
+    index_t rest = work_item();
+    const index_t member = digit(&rest, ACROSS);
+    const int r = digit(&rest, R), first_tap = digit(&rest, CEIL_DIV(S, TAP_BLOCK)) * TAP_BLOCK, t = digit(&rest, T);
+    const index_t first_g = (digit(&rest, CHANNEL_BLOCKS) * ACROSS + member) * LANES, g = min(first_g, G - LANES), split = rest;
+    if (split >= SPLITS || first_g >= G) return;
+
+    index_t n = split * SPLIT_TILES;
+    int p = digit(&n, P), q = digit(&n, CEIL_DIV(Q, ITEM_W)) * ITEM_W, o = digit(&n, O);
+    sums_t sums[TAP_BLOCK];
+    UNROLL for (int s = 0; s < TAP_BLOCK; s++) sums[s] = 0;
+    for (index_t tile = 0; tile < SPLIT_TILES && n < N; tile++) {
+        const int d = o * STEP_D - PAD_D + t * DILATION_D, h = p * STEP_H - PAD_H + r * DILATION_H;
+        if (within(d, D) && within(h, H)) {
+            sums_t columns[COLUMNS];
+            load_columns(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, sizes);
+            UNROLL for (int i = 0; i < ITEM_W; i++) {
+                const sums_t gradient = q + i < Q ? load(features + POSITION(FEATURES, g, n, 0, o, p, q + i)) : (sums_t)0;
+                UNROLL for (int s = 0; s < TAP_BLOCK; s++) sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], gradient, sums[s]);
+            }
+        }
+        if (++p == P) p = 0, q += ITEM_W;
+        if (q >= Q) q = 0, o++;
+        if (o == O) o = 0, n++;
+    }
+    STORE_LOOP for (int s = 0; s < TAP_BLOCK; s++) {
+        Site site = site_at(sizes, g, 0, 0, t, r, first_tap + s);
+        site.out += split * SPLIT_STRIDE;
+        if (first_tap + s < S) store_result(EPILOGUE_ARGUMENTS, site, site_at(sizes, 1, 0, 0, 0, 0, 0), LANES, sums[s]);
+    }
+}
+
+#endif

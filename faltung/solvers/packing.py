@@ -1,0 +1,103 @@
+"""Bringing a problem within the reach of the copy engine and the tensor cores, by copying operands that are not."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from faltung.kernels.macros import ceil_div, round_up, walking_launch
+from faltung.plans import PACKED, DeviceInfo, Launch
+from faltung.problem import BFLOAT16, FLOAT32, Epilogue, Problem, Tensor
+from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
+from faltung.solvers.groups import can_merge_groups, with_merged_groups
+from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
+from faltung.solvers.tensor_maps import TAPS, is_mappable, line_of, pitch_of, plane_stride
+from faltung.solvers.workspace import Workspace
+
+_WEIGHTS_ORDER, _IMAGE_ORDER = (GROUP, ITEM, *SPATIAL, CHANNEL), (ITEM, *SPATIAL, GROUP, CHANNEL)
+_FEWEST_COLUMNS = 32  # below which tensor cores get no faster
+
+
+def groups_to_merge(problem: Problem) -> int | None:
+    """How many groups to treat as one, with block-diagonal weights, to fill lines. None if no number aligns them."""
+    product, groups = product_of(problem), problem.groups
+    channels, filters = (product.tensors[name].shape[CHANNEL] for name in (IMAGE, FEATURES))
+    dtype = BFLOAT16 if problem.dtype == FLOAT32 else problem.dtype
+    counts = [
+        count for count in range(1, line_of(dtype) + 1 if can_merge_groups(problem) else 2) if groups % count == 0
+    ]
+    aligned = [count for count in counts if count == groups or count * channels % pitch_of(dtype) == 0]
+
+    def work(count: int) -> int:
+        return (
+            groups
+            // count
+            * round_up(count * channels, line_of(dtype))
+            * (_FEWEST_COLUMNS + round_up(count * filters, 32))
+        )
+
+    return min(aligned, key=work, default=None)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The product on operands that the tensor cores take, and the copies that make them so."""
+
+    product: Product
+    merged: int
+    planes: int
+    copies: tuple[tuple[Tensor, Tensor], ...]  # source and target
+    workspace: Workspace
+
+    @property
+    def copied_bytes(self) -> list[int]:
+        return [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
+
+
+@functools.lru_cache(maxsize=64)
+def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
+    """Two planes of float32 have 16 bits, which is more than TF32 allows itself."""
+    planes = 1 if problem.dtype != FLOAT32 else 2 if problem.allow_tf32 else 3
+    dtype, count = BFLOAT16 if planes > 1 else problem.dtype, groups_to_merge(problem) or 1
+    product = Product(with_merged_groups(problem, count), line_of(dtype))
+    workspace, copies = Workspace(device), []
+    for name, _ in product.operands.values():
+        view, is_weights = product.tensors[name], name == WEIGHTS
+        if planes > 1 or (is_weights and count > 1) or not is_mappable(name, view):
+            order = _WEIGHTS_ORDER if is_weights else _IMAGE_ORDER
+            target = workspace.take(dtype, view.shape, order, planes, pitch_of(dtype), packed=is_weights)
+            copies.append((product_of(problem).tensors[name] if is_weights else view, target))
+            product = product.with_tensor(name, target)
+    return Packing(product, count, planes, tuple(copies), workspace)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    length, step, _ = tensor.run(TAPS)
+    return replace(tensor, shape=(*tensor.shape[:3], 1, 1, length), strides=(*tensor.strides[:3], 0, 0, step))
+
+
+def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor, planes: int) -> Launch:
+    if len(source.run(TAPS)[2]) == 3:
+        source, target = _flat(source), _flat(target)
+    merged = source.shape[GROUP] // target.shape[GROUP]
+    fastest = [axis for axis in source.order if axis != CHANNEL][-1]
+    order = [axis for axis in source.order if axis != fastest] + [fastest]
+    widths = [lanes for lanes in (8, 4, 2) if lanes * source.dtype.itemsize <= 16 and merged == 1]
+    lanes = next((lanes for lanes in widths if source.is_aligned([fastest], lanes)), 1)
+    most_sharers = 1 << math.ceil(math.log2(ceil_div(target.shape[CHANNEL], 8)))
+    sharers = min(8 if source.channels_last else max(lanes, 2), most_sharers)
+    return walking_launch(
+        "repack.cl",
+        problem.with_result(target, Epilogue()),
+        device,
+        source,
+        [ceil_div(size, 8 * sharers) if axis == CHANNEL else size for axis, size in enumerate(target.shape)],
+        order,
+        lanes=lanes,
+        sharers=sharers,
+        defines=dict(PLANES=planes),
+        sizes=dict(
+            CHANNELS=source.shape[CHANNEL], MERGED=merged, FILTERS=source.shape[ITEM], PLANE_STRIDE=plane_stride(target)
+        ),
+        reach=target.offset + planes * plane_stride(target),
+        weights_only=target.buffer == PACKED,
+    )
