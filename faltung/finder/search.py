@@ -1,6 +1,7 @@
 """Choosing by measuring. A candidate is timed only after its result has passed against the device's reference."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -58,12 +59,12 @@ class Search:
         return choice.estimate_ms(self._problem, self._device)
 
     def _time_ms(self, executable: Executable) -> float:
-        """One run tells a slow candidate. Others take the best of several rounds of back-to-back runs."""
+        """One run tells a slow candidate. Others take the median of several rounds of back-to-back runs."""
         once = self._trial.time_ms(executable)
         if once > _CONTENDER * self._best_ms + 0.1 or once > 250 * _TIMING_MS:
             return once
         calls = min(math.ceil(_TIMING_MS / once), max(_MAX_CALLS // len(executable.plan.launches), 1))
-        return min(self._trial.time_ms(executable, calls) for _ in range(_ROUNDS))
+        return statistics.median(self._trial.time_ms(executable, calls) for _ in range(_ROUNDS))
 
     def _measure(self, choice: Choice, plan: Plan) -> None:
         ranking, name = self._ranking, choice.solver.name

@@ -15,7 +15,7 @@ KERNEL add_splits(global const STORED(SOURCE_TYPE) *restrict partials, EPILOGUE_
     if (run.count) {
         _Pragma("unroll 4") for (index_t split = sharer; split < SPLITS; split += SHARERS) {
             global const STORED(SOURCE_TYPE) *first = partials + RUN_POSITION(SOURCE, run) + split * SPLIT_STRIDE;
-            sums += SOURCE_ALIGNED ? WIDEN(SOURCE_TYPE, sum_t, OUT_LANES, ALIGNED(global const, STORED(SOURCE_TYPE), OUT_LANES, first))
+            sums += SOURCE_ALIGNED ? WIDEN(SOURCE_TYPE, sum_t, OUT_LANES, LOAD_ALIGNED(SOURCE_TYPE, OUT_LANES, first))
                                    : gather_partials(first, STRIDE(SOURCE, AXIS_5), run.count);
         }
     }

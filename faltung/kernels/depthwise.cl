@@ -9,18 +9,26 @@
 #include "windows.h"
 
 #define LANES OUT_LANES
+#define SKIPS_ROWS (!LOADS_ALIGNED || R > 3 || T > 1)  // else a GPU gains more by loading all rows at once
 #define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
 
-INLINE sums_t load(global const operand_t *first) {
-    return WIDEN(OPERAND_TYPE, sum_t, LANES, LOADS_ALIGNED ? ALIGNED(global const, STORED(OPERAND_TYPE), LANES, first) : VLOAD(LANES, first));
-}
+typedef VECTOR(STORED(OPERAND_TYPE), LANES) run_t;
 
-// The columns for the pixels from q on, and the taps from `first_tap` on. Those that no tap uses compile to nothing.
-INLINE void load_columns(sums_t columns[COLUMNS], global const operand_t *row, int q, int first_tap, const Sizes sizes) {
-    const int first = q * STEP_W + CORNER_W + first_tap / SKIP_W * TAP_STEP(W);
-    UNROLL for (int i = 0; i < COLUMNS; i++)
-        columns[i] = within(first + i, W) ? load(row + (first + i) * IMAGE_STRIDE_5) : (sums_t)0;
-}
+// `count` runs of a row that has `width` of them, from `first` on, and 0 outside it. All are loaded before the first
+// is widened, so that their waits overlap. Those that are not used compile to nothing.
+#define LOAD_ROW(name, count, row, stride, first, width)                                                 \
+    run_t name##_bits[count];                                                                            \
+    sums_t name[count];                                                                                  \
+    UNROLL for (int i_ = 0; i_ < (count); i_++) {                                                        \
+        global const operand_t *at = (row) + ((first) + i_) * (stride);                                  \
+        name##_bits[i_] = 0;                                                                             \
+        if (within((first) + i_, width)) name##_bits[i_] = LOADS_ALIGNED ? LOAD_ALIGNED(OPERAND_TYPE, LANES, at) : VLOAD(LANES, at); \
+    }                                                                                                    \
+    UNROLL for (int i_ = 0; i_ < (count); i_++) name[i_] = WIDEN(OPERAND_TYPE, sum_t, LANES, name##_bits[i_])
+
+// The columns for the pixels from q on, and the taps from `first_tap` on.
+#define LOAD_COLUMNS(name, row, q, first_tap, width) \
+    LOAD_ROW(name, COLUMNS, row, IMAGE_STRIDE_5, (q) * STEP_W + CORNER_W + (first_tap) / SKIP_W * TAP_STEP(W), width)
 
 #define EACH_TAP(s, first_tap) \
     UNROLL for (int s = 0; s < TAP_BLOCK; s++) if (S % TAP_BLOCK == 0 || first_tap + s < S)
@@ -31,7 +39,7 @@ DEFINE_GATHER(gather_weights, WEIGHTS_TYPE, sum_t, LANES)
 
 INLINE sums_t load_weights(global const STORED(WEIGHTS_TYPE) *first, const Sizes sizes) {
     if (!WEIGHTS_ALIGNED) return gather_weights(first, WEIGHTS_STRIDE_0, LANES);
-    return WIDEN(WEIGHTS_TYPE, sum_t, LANES, ALIGNED(global const, STORED(WEIGHTS_TYPE), LANES, first));
+    return WIDEN(WEIGHTS_TYPE, sum_t, LANES, LOAD_ALIGNED(WEIGHTS_TYPE, LANES, first));
 }
 
 INLINE void compute_tile(global const operand_t *image, global const STORED(WEIGHTS_TYPE) *weights, index_t g, index_t n,
@@ -43,10 +51,10 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
         ROW_LOOP for (int r = 0; r < high.taps; r++) {
             const int from_d = d / PHASES_D * STEP_D + deep.shift + t * TAP_STEP(D);
             const int from_h = h / PHASES_H * STEP_H + high.shift + r * TAP_STEP(H);
-            if (!within(from_d, D) || !within(from_h, H)) continue;
+            const bool inside = within(from_d, D) && within(from_h, H);
+            if (!inside && SKIPS_ROWS) continue;
             for (int first_tap = 0; first_tap < S; first_tap += TAP_BLOCK) {
-                sums_t columns[COLUMNS];
-                load_columns(columns, image + POSITION(IMAGE, g, n, 0, from_d, from_h, 0), q, first_tap, sizes);
+                LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, from_d, from_h, 0), q, first_tap, inside ? W : 0);
                 const index_t row = POSITION(WEIGHTS, g, 0, 0, deep.first_tap + t * SKIP_D, high.first_tap + r * SKIP_H, first_tap);
                 EACH_TAP(s, first_tap) {
                     const sums_t weight = load_weights(weights + row + s * WEIGHTS_STRIDE_5, sizes);
@@ -92,12 +100,11 @@ KERNEL depthwise(global const operand_t *restrict image, global const operand_t 
     for (index_t tile = 0; tile < SPLIT_TILES && n < N; tile++) {
         const int d = o * STEP_D - PAD_D + t * DILATION_D, h = p * STEP_H - PAD_H + r * DILATION_H;
         if (within(d, D) && within(h, H)) {
-            sums_t columns[COLUMNS];
-            load_columns(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, sizes);
-            UNROLL for (int i = 0; i < ITEM_W; i++) {
-                const sums_t gradient = q + i < Q ? load(features + POSITION(FEATURES, g, n, 0, o, p, q + i)) : (sums_t)0;
-                UNROLL for (int s = 0; s < TAP_BLOCK; s++) sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], gradient, sums[s]);
-            }
+            LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, W);
+            LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
+            UNROLL for (int i = 0; i < ITEM_W; i++)
+                UNROLL for (int s = 0; s < TAP_BLOCK; s++)
+                    sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], gradients[i], sums[s]);
         }
         if (++p == P) p = 0, q += ITEM_W;
         if (q >= Q) q = 0, o++;

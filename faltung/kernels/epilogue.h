@@ -73,6 +73,12 @@ DEFINE_GATHER(gather_residual, RESIDUAL_TYPE, REAL, OUT_LANES)
 #define EPILOGUE_ARGUMENTS out, scale, bias, residual, sizes
 #define ELEMENT(name, pointer, distance) ((global const STORED(JOIN(name, _TYPE)) *)(pointer) + JOIN(name, _OFFSET) + (distance))
 
+// A run of one of the epilogue's tensors. name_VECTOR is the longest run that may be loaded as an aligned vector.
+#define FUSED(name, part)                                                                                \
+    (OUT_ALIGNED && name##_VECTOR >= OUT_LANES && step.part == 1                                         \
+         ? WIDEN(name##_TYPE, REAL, OUT_LANES, LOAD_ALIGNED(name##_TYPE, OUT_LANES, ELEMENT(name, part, site.part))) \
+         : gather_##part(ELEMENT(name, part, site.part), step.part, count))
+
 // Stores the first `count` of the sums at `site`, `site + step`, and so on.
 INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t count, sums_t sums) {
     if (OUT_ALIGNED) count = OUT_LANES;
@@ -82,13 +88,13 @@ INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t coun
     v *= ALPHA;
 #endif
 #ifdef SCALE_TYPE
-    v *= gather_scale(ELEMENT(SCALE, scale, site.scale), step.scale, count);
+    v *= FUSED(SCALE, scale);
 #endif
 #ifdef BIAS_TYPE
-    v += gather_bias(ELEMENT(BIAS, bias, site.bias), step.bias, count);
+    v += FUSED(BIAS, bias);
 #endif
 #ifdef RESIDUAL_TYPE
-    v += gather_residual(ELEMENT(RESIDUAL, residual, site.residual), step.residual, count) * BETA;
+    v += FUSED(RESIDUAL, residual) * BETA;
 #endif
     const results_t results = NARROW(OUT_TYPE, OUT_LANES, ACTIVATION(v));
 #else
@@ -96,7 +102,7 @@ INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t coun
 #endif
     global STORED(OUT_TYPE) *first = out + OUT_OFFSET + site.out;
     if (OUT_ALIGNED) {
-        ALIGNED(global, STORED(OUT_TYPE), OUT_LANES, first) = results;
+        STORE_ALIGNED(OUT_TYPE, OUT_LANES, results, first);
     } else if (step.out == 1 && count >= OUT_LANES) {
         VSTORE(OUT_LANES, results, first);
     } else {

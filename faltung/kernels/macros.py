@@ -92,6 +92,9 @@ def launch(
         all_defines[f"{name}_TYPE"] = tensor.dtype.name
         all_sizes[f"{name}_OFFSET"] = tensor.offset
         all_sizes |= {f"{name}_STRIDE_{axis}": stride for axis, stride in enumerate(tensor.strides)}
+    for name, tensor in fused.items():
+        walked = problem.result.order[::-1]
+        all_defines[f"{name}_VECTOR"] = next((lanes for lanes in (8, 4, 2) if tensor.is_aligned(walked, lanes)), 1)
     written = (problem.result, epilogue.scale, epilogue.bias, epilogue.residual)
     return Launch(
         kernel,

@@ -31,7 +31,7 @@ INLINE uint place_in_patch(Shape shape, uint plane, uint row, uint column) {
 #if IS_CPU
 #define RUN_AT(n, first) VLOAD(n, first)
 #else
-#define RUN_AT(n, first) ALIGNED(global const, STORED(OPERAND_TYPE), n, first)
+#define RUN_AT(n, first) LOAD_ALIGNED(OPERAND_TYPE, n, first)
 #endif
 
 // Neighbouring work-items take neighbouring runs. With the channels last, those are two runs of each pixel, which fill

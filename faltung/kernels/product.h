@@ -10,7 +10,7 @@
 // There is one product, a Part, for each group and phase. windows.h explains phases.
 //
 // Invariants
-//   - All phases share one grid of pixels, and a pixel that overhangs the result has no Target.
+//   - All phases share one grid of pixels, whose rows may be padded. A pixel that overhangs the result has no Target.
 //   - Each tap's channels are padded to C_PADDED, and those past C have no Target.
 #include "windows.h"
 
@@ -24,16 +24,22 @@ typedef struct { index_t group; Window d, h, w; } Part;
 // What one work-group computes: a tile of one part, summed over one split of the depth.
 typedef struct { Part part; index_t row, column, split, first, last; } Job;
 
+// A tile's phases are neighbours, and share the image. They differ in length, so where work-groups take jobs in turn,
+// their order rotates every PHASE_PERIOD tiles.
 INLINE Job job_at(const Sizes sizes, index_t number) {
+    const index_t phases = LIVE_PHASES_D * LIVE_PHASES_H * LIVE_PHASES_W;
+    index_t phase = digit(&number, phases);
+#ifdef PHASE_PERIOD
+    phase = (phase + number / PHASE_PERIOD) % phases;
+#endif
     Job job;
+    job.part.w = WINDOW(W, S, digit(&phase, LIVE_PHASES_W));
+    job.part.h = WINDOW(H, R, digit(&phase, LIVE_PHASES_H));
+    job.part.d = WINDOW(D, T, phase);
     if (ROWS_FIRST) job.row = digit(&number, ROW_TILES) * TILE_ROWS;
-    else job.column = digit(&number, COLUMN_TILES) * TILE_COLUMNS;
-    if (ROWS_FIRST) job.column = digit(&number, COLUMN_TILES) * TILE_COLUMNS;
-    else job.row = digit(&number, ROW_TILES) * TILE_ROWS;
+    job.column = digit(&number, COLUMN_TILES) * TILE_COLUMNS;
+    if (!ROWS_FIRST) job.row = digit(&number, ROW_TILES) * TILE_ROWS;
     job.split = digit(&number, SPLITS);
-    job.part.w = WINDOW(W, S, digit(&number, LIVE_PHASES_W));
-    job.part.h = WINDOW(H, R, digit(&number, LIVE_PHASES_H));
-    job.part.d = WINDOW(D, T, digit(&number, LIVE_PHASES_D));
     job.part.group = number;
     job.first = job.split * SPLIT_DEPTH;
     job.last = min(job.first + SPLIT_DEPTH, (index_t)EXTENT(DEPTH, job.part));
@@ -76,9 +82,9 @@ INLINE Target target_of_pixel(const Sizes sizes, Part part, index_t i) {
     const Digits at = pixel_digits(sizes, i);
     const int d = at.d * PHASES_D, h = at.h * PHASES_H, w = at.w * PHASES_W;
     Target target = {site_at(sizes, 0, at.lead, 0, d, h, w), at.lead < N ? RESULT_RUN - i % RESULT_RUN : 0};
-    if (PHASES_D > 1 || PHASES_H > 1 || PHASES_W > 1) {
+    if (GRID_OVERHANGS) {
         const bool inside = at.lead < N && d + part.d.phase < RESULT_D && h + part.h.phase < RESULT_H;
-        target.count = inside ? CEIL_DIV(RESULT_W - w - part.w.phase, PHASES_W) : 0;
+        target.count = inside ? max((int)CEIL_DIV(RESULT_W - w - part.w.phase, PHASES_W), 0) : 0;
     }
     return target;
 }
@@ -109,3 +115,4 @@ INLINE Target column_target(const Sizes sizes, Job job, index_t column) {
     return JOIN(target_of_, COLUMN)(sizes, job.part, column);
 }
 #define COLUMN_STEP(job) column_target(sizes, job, 1).site
+#define ROW_STEP(job) JOIN(target_of_, ROW)(sizes, job.part, 1).site

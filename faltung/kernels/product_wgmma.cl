@@ -5,6 +5,7 @@
 // Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of LINE terms
 //        -(wgmma)-> registers -(shuffles, store_result)-> global. Copies run ahead into the next job.
 // Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, plane, g).
+//        A 1x1 layer with its channels first has lines along rows instead: (w, channel, n, g).
 // Planes float32 operands come as sums of bfloat16 planes, stacked along n and g. Each slice then stands for the
 //        PAIRS products of planes that are large enough to matter.
 //
@@ -48,6 +49,13 @@ INLINE void copy_weights(Copy copy, bool along_depth, Indices at, Part part, con
 INLINE void copy_features(Copy copy, bool along_depth, Indices at, Part part, const Sizes sizes) {
     copy_box(copy, at.filter, at.pixel, at.plane, part.group);
 }
+
+INLINE void copy_rows(Copy copy, index_t pixel, index_t channel, Part part, const Sizes sizes) {
+    const Digits at = pixel_digits(sizes, pixel);
+    copy_box(copy, at.w, channel, at.lead, part.group);
+}
+#define copy_image_rows(copy, along_depth, at, part, sizes) copy_rows(copy, at.pixel, at.tap, part, sizes)
+#define copy_features_rows(copy, along_depth, at, part, sizes) copy_rows(copy, at.pixel, at.filter, part, sizes)
 
 // An operand whose lines run along the depth comes in one box, and another in one for each 64 rows or columns.
 #define COPY_OPERAND(name, copy, axis, start, tile, term, number)                                        \
@@ -105,58 +113,77 @@ INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint w
     if (steps > 0 && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
 }
 
-// Four neighbouring threads exchange words, so that thread t ends with word t of each.
-INLINE uint4 transpose_among_four(uint4 mine) {
-    uint words[4] = {mine.x, mine.y, mine.z, mine.w};
-    UNROLL for (int mask = 1; mask < 4; mask *= 2)
-        UNROLL for (int low = 0; low < 4; low++) {
-            if (low & mask) continue;
-            const bool is_upper = get_local_id(0) & mask;
-            const uint got = from_lane_xor(is_upper ? words[low] : words[low + mask], mask);
-            words[low] = is_upper ? got : words[low], words[low + mask] = is_upper ? words[low + mask] : got;
+// `count` threads of a warp, `distance` apart, exchange words, so that the i-th ends with word i of each.
+INLINE void transpose_among_threads(uint *words, int count, int distance) {
+    UNROLL for (int bit = 1; bit < count; bit *= 2)
+        UNROLL for (int low = 0; low < count; low++) {
+            if (low & bit) continue;
+            const bool is_upper = get_local_id(0) & bit * distance;
+            const uint got = from_lane_xor(is_upper ? words[low] : words[low + bit], bit * distance);
+            words[low] = is_upper ? got : words[low], words[low + bit] = is_upper ? words[low + bit] : got;
         }
+}
+
+INLINE uint4 transposed_among_four(uint4 mine) {
+    uint words[4] = {mine.x, mine.y, mine.z, mine.w};
+    transpose_among_threads(words, 4, 1);
     return (uint4)(words[0], words[1], words[2], words[3]);
 }
 
-// Stores a thread's share of 32 columns of one row. `pairs` lie 8 columns apart, and are regrouped into a run.
-INLINE void store_pairs(octet_t pairs, Target row, Target column, Job job, index_t first_column, EPILOGUE_PARAMETERS) {
-    const Site site = site_add(row.site, column.site);
-#if ROUND_FIRST  // half the words to exchange
-    const uint4 run = transpose_among_four(as_uint4(NARROW(OUT_TYPE, 8, pairs)));
-    if (row.count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = run;
-#else
-    octet_t run;
-    run.even = REINTERPRET(sum_t, 4)(transpose_among_four(as_uint4(pairs.even)));
-    run.odd = REINTERPRET(sum_t, 4)(transpose_among_four(as_uint4(pairs.odd)));
-#if OUT_LANES == 8
-    if (row.count && column.count) store_result(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), column.count, run);
-#else
-    sum_t lanes[8];
-    vstore8(run, 0, lanes);
-    UNROLL for (int i = 0; i < 8; i += OUT_LANES) {
-        const Target piece = column_target(sizes, job, first_column + i);
-        if (row.count && piece.count)
-            store_result(EPILOGUE_ARGUMENTS, site_add(row.site, piece.site), COLUMN_STEP(job), OUT_LANES, VLOAD(OUT_LANES, lanes + i));
-    }
-#endif
-#endif
+// A thread's sums in 32 columns of one of its 2 * ROW_BLOCKS rows: four pairs, 8 columns apart.
+INLINE octet_t pairs_of(sum_t sums[ROW_BLOCKS][SUMS], int row, int column) {
+    const sum_t *s = sums[row / 2] + column / 2 + row % 2 * 2;
+    return (octet_t)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]);
 }
 
-INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, uint warpgroup, EPILOGUE_PARAMETERS) {
-    const uint member = get_local_id(0) % WARPGROUP;
-    const index_t first_row = job.row + warpgroup * ROW_BLOCKS * 64 + member / 32 * 16 + member % 32 / 4;
+#if OUT_LANES == 8
+
+// Each thread stores runs of 8 columns.
+INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, EPILOGUE_PARAMETERS) {
+    const uint lane = get_local_id(0) % 32;
     Target rows[2 * ROW_BLOCKS];
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8);
-    UNROLL for (int j = 0; j < TILE_COLUMNS / 32; j++) {
-        const index_t first_column = job.column + 32 * j + member % 4 * 8;
-        const Target column = column_target(sizes, job, first_column);
+    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8 + lane / 4);
+    UNROLL for (int j = 0; j < TILE_COLUMNS; j += 32) {
+        const Target column = column_target(sizes, job, job.column + j + lane % 4 * 8);
         UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-            const sum_t *s = sums[i / 2] + 16 * j + i % 2 * 2;
-            const octet_t pairs = {s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]};
-            store_pairs(pairs, rows[i], column, job, first_column, EPILOGUE_ARGUMENTS);
+            const Site site = site_add(rows[i].site, column.site);
+            octet_t run = pairs_of(sums, i, j);
+#if ROUND_FIRST  // half the words to exchange
+            const uint4 words = transposed_among_four(as_uint4(NARROW(OUT_TYPE, 8, run)));
+            if (rows[i].count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = words;
+#else
+            run.even = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.even)));
+            run.odd = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.odd)));
+            if (rows[i].count && column.count) store_result(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), 8, run);
+#endif
         }
     }
 }
+
+#else
+
+// Each warp stores 32 columns of one row at a time.
+INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, EPILOGUE_PARAMETERS) {
+    const uint lane = get_local_id(0) % 32, own_column = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
+    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
+        Target rows[8];
+        UNROLL for (int r = 0; r < 8; r++) {
+            if (r && r < rows[0].count) rows[r] = (Target){site_add(rows[r - 1].site, ROW_STEP(job)), 1};
+            else rows[r] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8 + r);
+        }
+        UNROLL for (int j = 0; j < TILE_COLUMNS; j += 32) {
+            const Target column = column_target(sizes, job, job.column + j + own_column);
+            uint words[8];
+            vstore8(as_uint8(pairs_of(sums, i, j)), 0, words);
+            transpose_among_threads(words, 8, 4);
+            UNROLL for (int r = 0; r < 8; r++)
+                if (rows[r].count && column.count)
+                    store_one(EPILOGUE_ARGUMENTS, site_add(rows[r].site, column.site), REINTERPRET(sum_t, 1)(words[r]));
+        }
+    }
+}
+
+#endif
 
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
@@ -173,7 +200,7 @@ INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
 #else
         multiply(totals, &ring, steps, warpgroup);
 #endif
-        store_tile(totals, job, warpgroup, EPILOGUE_ARGUMENTS);
+        store_tile(totals, job, job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16, EPILOGUE_ARGUMENTS);
     }
 }
 

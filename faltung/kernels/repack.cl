@@ -12,13 +12,13 @@ typedef STORED(SOURCE_TYPE) element_t;
 
 INLINE void store_channels(global STORED(OUT_TYPE) *first, const element_t channels[8], const Sizes sizes) {
 #if PLANES == 1
-    ALIGNED(global, STORED(OUT_TYPE), 8, first) = vload8(0, channels);
+    STORE_ALIGNED(OUT_TYPE, 8, vload8(0, channels), first);
 #else
     const float largest = as_float(0x7f7f0000);  // rounding more than this would give infinity
     float8 rest = vload8(0, channels);
     UNROLL for (int plane = 0; plane < PLANES; plane++) {
         const ushort8 part = NARROW(bfloat16, 8, fabs(rest) > largest ? copysign((float8)largest, rest) : rest);
-        ALIGNED(global, ushort, 8, first + plane * PLANE_STRIDE) = plane == PLANES - 1 ? NARROW(bfloat16, 8, rest) : part;
+        STORE_ALIGNED(bfloat16, 8, plane == PLANES - 1 ? NARROW(bfloat16, 8, rest) : part, first + plane * PLANE_STRIDE);
         rest -= WIDEN(bfloat16, float, 8, part);
     }
 #endif
@@ -33,15 +33,22 @@ KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
         const index_t member = run.at[1] / FILTERS;
         from.at[0] = run.at[0] * MERGED + member, from.at[1] -= member * FILTERS, from.at[2] -= member * CHANNELS;
     }
+#if SOURCE_ALIGNED  // its channels are last already
+    element_t whole[8];
+    vstore8(LOAD_ALIGNED(SOURCE_TYPE, 8, source + RUN_POSITION(SOURCE, from)), 0, whole);
+    store_channels(out + RUN_POSITION(OUT, run), whole, sizes);
+#else
     element_t block[8][LANES];
     UNROLL for (int c = 0; c < 8; c++) {
-        global const element_t *first = source + (RUN_POSITION(SOURCE, from) + c * SOURCE_STRIDE_2);
         const bool inside = from.at[2] + c >= 0 && from.at[2] + c < CHANNELS;
-        VSTORE(LANES, inside ? ALIGNED(global const, STORED(SOURCE_TYPE), LANES, first) : (element_t)0, block[c]);
+        const index_t position = inside ? RUN_POSITION(SOURCE, from) + c * SOURCE_STRIDE_2 : SOURCE_OFFSET;
+        const VECTOR(STORED(SOURCE_TYPE), LANES) loaded = LOAD_ALIGNED(SOURCE_TYPE, LANES, source + position);
+        VSTORE(LANES, inside ? loaded : (element_t)0, block[c]);
     }
     UNROLL for (int i = 0; i < LANES; i++) {
         element_t channels[8];
         UNROLL for (int c = 0; c < 8; c++) channels[c] = block[c][i];
         store_channels(out + (RUN_POSITION(OUT, run) + i * STRIDE(OUT, AXIS_5)), channels, sizes);
     }
+#endif
 }

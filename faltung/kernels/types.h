@@ -41,9 +41,7 @@ typedef INDEX index_t;
 #define VLOAD(n, p) VLOAD_EXPANDED(n, p)
 #define VSTORE(n, v, p) VSTORE_EXPANDED(n, v, p)
 
-// Adjacent elements that the host has shown to be aligned as a vector. GPUs move only those in one instruction.
-#define ALIGNED(space, scalar, n, p) (*(space VECTOR(scalar, n) *)(p))
-
+#include "aligned.h"
 #include "sixteen_bits.h"
 
 // WIDEN gives the n stored elements of `type` as a vector of `scalar`.

@@ -87,7 +87,17 @@ def _clocks(tile: Tile) -> float:
     held = product.steps[2] * config.item_w + len(tile.reach_w)
     staging = sum(count * (3 + 3 * p.channels_last + 28 / p.lanes) for count, p in staged) + 12 * weights
     idle = round_up(tile.items, 32) / tile.items * max(1, 160 * tile.local_bytes / 46_000 / tile.items)
-    return 1.2 * (held_rows * max(multiplying + (held + other) / 4 + 8, 4 * held + 2 * other) * idle + staging)
+    return (1.6 if tile.to_weights else 1.25) * (
+        held_rows * max(multiplying + (held + other) / 4 + 8, 4 * held + 2 * other) * idle + staging
+    )
+
+
+def _storing_clocks(tile: Tile) -> float:
+    result, lanes = tile.product.problem.result, int(_stores(tile).get("OUT_LANES", 1))
+    if tile.device.is_cpu:
+        return result.size * 2 * tile.device.vector_width * (1 + 4 / lanes) * (1 if result.channels_last else 0.2)
+    is_scattered = result.channels_last and result.shape[CHANNEL] > 1 and not tile.to_weights
+    return result.size * (2 + 8 / lanes) * (6 if is_scattered else 1)
 
 
 def _rounds(tile: Tile) -> int:
@@ -142,13 +152,7 @@ class Direct(Solver):
         tile = tile_for(problem, device, config)
         assert tile is not None
         units = min(device.compute_units, _rounds(tile) / (1 if device.is_cpu else 2))
-        storing = (
-            problem.result.size
-            * (2 if not device.is_cpu else 2 * device.vector_width)
-            * (1 + 4 / int(_stores(tile).get("OUT_LANES", 1)))
-        )
-        storing *= 0.2 if device.is_cpu and not problem.result.channels_last else 1
-        arithmetic = 2 * (_rounds(tile) * _clocks(tile) + storing) / unit_flops_per_ms(device) / units
+        arithmetic = 2 * (_rounds(tile) * _clocks(tile) + _storing_clocks(tile)) / unit_flops_per_ms(device) / units
         return (1 + tile.to_weights) * launch_ms(device) + math.hypot(arithmetic, traffic_ms(problem.nbytes, device))
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:

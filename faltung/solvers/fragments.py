@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from faltung.kernels.macros import ceil_div, even_size, round_up
 from faltung.plans import DeviceInfo
 from faltung.problem import BACKWARD_WEIGHTS, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, ITEM
+from faltung.problem.tensor import CHANNEL, ITEM, WIDTH
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.product import FEATURES, IMAGE, Product, product_of
 from faltung.solvers.space import Config
@@ -72,6 +72,18 @@ class Patch:
 
 
 @dataclass(frozen=True)
+class Stores:
+    """How results leave: in runs of `task_lanes` from registers, and of `lanes` to the tensor."""
+
+    gathers: bool
+    task_lanes: int
+    lanes: int
+    row_pitch: int = 0
+    plane_pitch: int = 0
+    local_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Tile:
     """Groups, columns, and pixels in depth, height and width."""
 
@@ -127,9 +139,32 @@ class Tile:
     def warps(self) -> int:
         return self.tasks * self.sharers if self.layer.to_weights else max(even_size(self.tasks, WARPS), 4)
 
+    @functools.cached_property
+    def stores(self) -> Stores:
+        product, layer = self.layer.product, self.layer
+        result, phases = product.problem.result, product.phases
+        filters, width = min(self.n, layer.filters), self.w * phases[2]
+        if result.channels_last:
+            axis, held, extent = CHANNEL, math.gcd(2 * self.config.blocks_n, filters, layer.filters, 8), filters
+        else:
+            axis, held, extent = WIDTH, 2 * self.blocks_m if phases[2] == 1 else 1, width
+        lanes = next((count for count in (8, 4, 2) if extent % count == 0 and result.is_aligned([axis], count)), 1)
+        fills_sectors = result.channels_last and min(held, lanes) >= 4 and filters % 16 == 0
+        if layer.to_weights or fills_sectors or (math.prod(phases) > 1 and self.n < layer.columns):
+            lanes = 1 if layer.to_weights else min(held, lanes)
+            return Stores(False, lanes, lanes)
+        row_pitch = round_up(width * (self.g * filters if result.channels_last else 1), 8) | 8
+        plane_pitch = self.d * phases[0] * self.h * phases[1] * row_pitch + 8
+        elements = plane_pitch * (1 if result.channels_last else self.g * filters)
+        return Stores(
+            True, held, lanes, row_pitch, plane_pitch, elements * (4 if product.problem.epilogue.parts else 2)
+        )
+
     @property
     def local_bytes(self) -> int:
-        weights = 0 if self.layer.to_weights else self.layer.unit_pairs * (32 * self.g * self.n + 8)
+        weights = (
+            0 if self.layer.to_weights else self.layer.unit_pairs * (32 * self.g * self.n + 8) + self.stores.local_bytes
+        )
         return sum(patch.depth * patch.plane_pitch for patch in self.patches.values()) + weights + 256
 
     def count(self, axis: str) -> int:
@@ -162,7 +197,9 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | Non
     if not fits(tile):
         return None
     side_by_side = ceil_div(32, layer.padded) if problem.x.channels_last or problem.y.channels_last else 1
-    wishes = [("w", 8), ("n", 128), ("g", side_by_side), ("w", 16), ("d", 2), ("h", 16), ("d", 4), ("w", 32)]
+    wishes = [("n", 128), ("w", 8), ("g", side_by_side), ("w", 16), ("d", 2), ("h", 16), ("d", 4), ("w", 32)]
+    if not problem.x.channels_last:  # long rows
+        wishes.insert(4, ("w", 32))
     for axis, wish in [*wishes, ("h", 32), ("w", 64), ("g", 2 * side_by_side)]:
         larger = replace(tile, **{axis: max(even_size(extents[axis], wish, units[axis]), getattr(tile, axis))})
         if fits(larger) and (axis == "n" or larger.tiles * larger.families >= 2 * device.compute_units):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from faltung.kernels.macros import ceil_div, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import BFLOAT16, FLOAT32, Epilogue, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
+from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
-from faltung.solvers.tensor_maps import TAPS, is_mappable, line_of, pitch_of, plane_stride
+from faltung.solvers.tensor_maps import TAPS, has_lines_along_rows, is_mappable, line_of, pitch_of, plane_stride
 from faltung.solvers.workspace import Workspace
 
 _WEIGHTS_ORDER, _IMAGE_ORDER = (GROUP, ITEM, *SPATIAL, CHANNEL), (ITEM, *SPATIAL, GROUP, CHANNEL)
@@ -46,11 +46,35 @@ class Packing:
     merged: int
     planes: int
     copies: tuple[tuple[Tensor, Tensor], ...]  # source and target
+    result: Tensor | None  # the true one, where the product's has its channels last and is turned afterwards
     workspace: Workspace
 
     @property
     def copied_bytes(self) -> list[int]:
-        return [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
+        packing = [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
+        return packing + ([2 * self.result.nbytes] if self.result else [])
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    length, step, _ = tensor.run(TAPS)
+    return replace(tensor, shape=(*tensor.shape[:3], 1, 1, length), strides=(*tensor.strides[:3], 0, 0, step))
+
+
+def _along_rows(product: Product) -> Product | None:
+    """A 1x1 layer with each image as one row, if lines along those need no copy and little padding."""
+    problem, line = product.problem, product.channel_block
+    is_pointwise = problem.x.spatial == problem.y.spatial and math.prod(problem.filter_size + problem.stride) == 1
+    if (
+        not is_pointwise
+        or problem.dtype.itemsize != 2
+        or any(len(t.run(TAPS)[2]) < 3 for t in (problem.result, *problem.inputs))
+    ):
+        return None
+    flat = replace(problem, x=_flat(problem.x), y=_flat(problem.y), epilogue=problem.epilogue.viewed(_flat))
+    rows, pixels = Product(flat, line, pixel_block=line), flat.x.shape[WIDTH]
+    views = [(name, rows.tensors[name]) for name, _ in rows.operands.values() if name != WEIGHTS]
+    fits = all(is_mappable(name, view, along_rows=True) for name, view in views)
+    return rows if fits and 3 * round_up(pixels, line) <= 4 * pixels else None
 
 
 @functools.lru_cache(maxsize=64)
@@ -59,20 +83,21 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
     planes = 1 if problem.dtype != FLOAT32 else 2 if problem.allow_tf32 else 3
     dtype, count = BFLOAT16 if planes > 1 else problem.dtype, groups_to_merge(problem) or 1
     product = Product(with_merged_groups(problem, count), line_of(dtype))
-    workspace, copies = Workspace(device), []
+    product, workspace, copies = _along_rows(product) or product, Workspace(device), []
     for name, _ in product.operands.values():
         view, is_weights = product.tensors[name], name == WEIGHTS
-        if planes > 1 or (is_weights and count > 1) or not is_mappable(name, view):
+        if planes > 1 or (is_weights and count > 1) or not is_mappable(name, view, has_lines_along_rows(product, name)):
             order = _WEIGHTS_ORDER if is_weights else _IMAGE_ORDER
             target = workspace.take(dtype, view.shape, order, planes, pitch_of(dtype), packed=is_weights)
             copies.append((product_of(problem).tensors[name] if is_weights else view, target))
             product = product.with_tensor(name, target)
-    return Packing(product, count, planes, tuple(copies), workspace)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    length, step, _ = tensor.run(TAPS)
-    return replace(tensor, shape=(*tensor.shape[:3], 1, 1, length), strides=(*tensor.strides[:3], 0, 0, step))
+    result = product.problem.result
+    # A phase's pixels would each fill part of a sector.
+    is_turned = product.phases[2] > 1 and result.is_aligned(TAPS, 8) and len(result.run(TAPS)[2]) == 3
+    if is_turned:
+        turned = workspace.take(result.dtype, result.shape, _IMAGE_ORDER, pitch=8)
+        product = replace(product, problem=product.problem.with_result(turned, product.problem.epilogue))
+    return Packing(product, count, planes, tuple(copies), result if is_turned else None, workspace)
 
 
 def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor, planes: int) -> Launch:
@@ -84,7 +109,7 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
     widths = [lanes for lanes in (8, 4, 2) if lanes * source.dtype.itemsize <= 16 and merged == 1]
     lanes = next((lanes for lanes in widths if source.is_aligned([fastest], lanes)), 1)
     most_sharers = 1 << math.ceil(math.log2(ceil_div(target.shape[CHANNEL], 8)))
-    sharers = min(8 if source.channels_last else max(lanes, 2), most_sharers)
+    sharers = min(16 if source.channels_last else 8 if lanes > 2 else 4, most_sharers)
     return walking_launch(
         "repack.cl",
         problem.with_result(target, Epilogue()),
@@ -94,10 +119,15 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
         order,
         lanes=lanes,
         sharers=sharers,
-        defines=dict(PLANES=planes),
+        defines=dict(PLANES=planes, SOURCE_ALIGNED=merged == 1 and source.is_aligned([CHANNEL], 8)),
         sizes=dict(
             CHANNELS=source.shape[CHANNEL], MERGED=merged, FILTERS=source.shape[ITEM], PLANE_STRIDE=plane_stride(target)
         ),
         reach=target.offset + planes * plane_stride(target),
         weights_only=target.buffer == PACKED,
     )
+
+
+def turn(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor) -> Launch:
+    """From channels last to channels first, which is a repacking with the pixels in the channels' place."""
+    return repack(problem, device, _flat(source).swap(CHANNEL, WIDTH), _flat(target).swap(CHANNEL, WIDTH), planes=1)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from faltung.kernels.macros import ceil_div, launch, register_limit
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BFLOAT16, FLOAT16, Problem
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
+from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, traffic_ms
@@ -34,21 +34,15 @@ def _walkers(tile: Tile, device: DeviceInfo) -> int:
     return ceil_div(tile.tiles, rounds)
 
 
-def _store_lanes(tile: Tile) -> int:
-    product = tile.layer.product
-    result = product.problem.result
-    axis, run = (CHANNEL, 2 * tile.config.blocks_n) if result.channels_last else (WIDTH, 2 * tile.blocks_m)
-    can_join = not tile.layer.to_weights and (result.channels_last or product.phases[2] == 1)
-    return next((lanes for lanes in (8, 4, 2) if can_join and run % lanes == 0 and result.is_aligned([axis], lanes)), 1)
-
-
 def _launch(problem: Problem, device: DeviceInfo, tile: Tile, walkers: int) -> Launch:
     """A weight gradient writes the layer's own groups, and the other directions read them."""
-    layer, product, lanes = tile.layer, tile.layer.product, _store_lanes(tile)
+    layer, product, stores = tile.layer, tile.layer.product, tile.stores
     defines, sizes = rows.macros(product, device)
     defines |= {f"TILE_{axis.upper()}": getattr(tile, axis) for axis in "gndhw"}
     defines |= dict(BLOCKS_M=tile.blocks_m, BLOCKS_N=tile.config.blocks_n, SHARERS=tile.sharers, MERGED=layer.merged)
-    defines |= dict(OUT_LANES=lanes, OUT_ALIGNED=lanes > 1, RESULT_CHANNELS_LAST=product.problem.result.channels_last)
+    defines |= dict(OUT_LANES=stores.lanes, OUT_ALIGNED=True, RESULT_CHANNELS_LAST=product.problem.result.channels_last)
+    defines |= dict(GATHERS_RESULTS=stores.gathers, TASK_LANES=stores.task_lanes)
+    defines |= dict(RESULT_ROW_PITCH=stores.row_pitch, RESULT_PLANE_PITCH=stores.plane_pitch)
     defines |= register_limit(device, 32 * tile.warps * _resident(tile))
     for i, axis in enumerate("DHW"):
         defines |= {
@@ -85,8 +79,12 @@ def _tile_clocks(tile: Tile) -> float:
     steps = tile.tasks * (tile.d * tile.h * tile.w // 16 if layer.to_weights else layer.unit_pairs)
     multiplying = steps * max(1.7 * m * n, 4 * m + 2 * n + 1) * max(1, math.sqrt(16 / (tile.warps * _resident(tile))))
     pieces = [(p.depth * p.rows * p.columns * tile.g * ceil_div(p.padded, 8), p) for p in tile.patches.values()]
-    staging = sum(count * (0.35 if patch.is_aligned else 0.7) for count, patch in pieces)
-    storing = 0 if layer.to_weights else tile.tasks * m * n * 4 * (0.3 + 12 / _store_lanes(tile))
+    staging = sum(count * (0.35 if patch.is_aligned else 0.5 + min(layer.channels, 8) / 14) for count, patch in pieces)
+    stores, results = tile.stores, tile.g * min(tile.n, layer.columns) * tile.d * tile.h * tile.w / 32
+    gathering = 3 / stores.task_lanes + 7 / stores.lanes
+    storing = (
+        0 if layer.to_weights else results * (0.5 + (gathering if stores.gathers else 1.5 if stores.lanes >= 4 else 50))
+    )
     return multiplying + staging + storing + 2500 / _resident(tile)
 
 

@@ -153,7 +153,7 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | Non
     wishes += [("c", 32), ("w", 512), ("h", 128), ("g", 64)]
     for axis, wish in wishes:
         is_vector = axis in "gc" and is_last and extents[axis] % 4 == 0 and wish >= 4
-        for most in (min(wish, extents[axis]) * quarters // 4 for quarters in (4, 3, 2, 1)):
+        for most in (int(min(wish, extents[axis]) * 0.8**tries) for tries in range(20)):
             size = even_size(extents[axis], max(most, 1), 4 if is_vector and most >= 4 else units[axis])
             if size <= getattr(tile, axis):
                 break

@@ -29,6 +29,7 @@ class Product:
 
     problem: Problem
     channel_block: int = 1  # above 1, taps hold their channels last, padded to a multiple of this
+    pixel_block: int = 1  # each row of the grid is padded to a multiple of this
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -79,7 +80,8 @@ class Product:
     @functools.cached_property
     def grid(self) -> tuple[int, ...]:
         """The pixels of one image in one phase."""
-        return tuple(map(ceil_div, self.tensors[FEATURES].spatial, self.phases))
+        *others, width = map(ceil_div, self.tensors[FEATURES].spatial, self.phases)
+        return (*others, round_up(width, self.pixel_block))
 
     @functools.cached_property
     def live_phases(self) -> tuple[int, ...]:
@@ -148,6 +150,8 @@ class Product:
         pointwise = math.prod(problem.filter_size) == 1
         if axis == FILTER:
             return (ITEM if tensor == WEIGHTS else CHANNEL,)
+        if axis == PIXEL and self.pixel_block > 1:
+            return (WIDTH,)
         if axis == PIXEL:
             whole = tensor == FEATURES or (pointwise and math.prod(self.steps) == 1 and not any(problem.padding))
             same_grid = self.tensors[tensor].spatial == self.grid
@@ -187,6 +191,7 @@ class Product:
 
     def defines(self) -> dict[str, int | str]:
         defines = self.direction_defines() | dict(zip(("ROW", "COLUMN", "DEPTH"), self.roles, strict=True))
+        defines["GRID_OVERHANGS"] = math.prod(self.phases) * self.pixel_block > 1
         # With the filters' tiles first, neighbouring jobs share their part of the image.
         return defines | dict(CHANNELS_LAST=self.channels_last, ROWS_FIRST=self.roles[0] == FILTER)
 

@@ -58,15 +58,21 @@ def _line_axis(name: str, view: Tensor) -> int:
     return ITEM if name == WEIGHTS and view.strides[ITEM] == 1 and view.dtype != INT8 else CHANNEL
 
 
+def has_lines_along_rows(product: Product, name: str) -> bool:
+    return product.pixel_block > 1 and name != WEIGHTS
+
+
 def lines_run_along_depth(product: Product, name: str) -> bool:
+    if has_lines_along_rows(product, name):
+        return product.result == WEIGHTS
     return product.result != WEIGHTS and _line_axis(name, product.tensors[name]) == CHANNEL
 
 
-def is_mappable(name: str, view: Tensor) -> bool:
-    line = _line_axis(name, view)
+def is_mappable(name: str, view: Tensor, along_rows: bool = False) -> bool:
+    line = WIDTH if along_rows else _line_axis(name, view)
     others = [view.strides[axis] for axis in range(6) if axis != line and view.shape[axis] > 1]
     aligned = math.gcd(view.offset, *others) % pitch_of(view.dtype) == 0 and min(others, default=1) > 0
-    merged = {IMAGE: (CHANNEL, GROUP), WEIGHTS: TAPS, FEATURES: _PIXELS}[name]
+    merged = () if along_rows else {IMAGE: (CHANNEL, GROUP), WEIGHTS: TAPS, FEATURES: _PIXELS}[name]
     return aligned and (view.strides[line] == 1 or view.shape[line] == 1) and len(view.run(merged)[2]) == len(merged)
 
 
@@ -75,7 +81,10 @@ def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap
     view, rank = product.tensors[name], map_rank(product)
     line, lines = line_of(view.dtype), tile if lines_run_along_depth(product, name) else line_of(view.dtype)
     axes: list[tuple[int, ...]]
-    if name == IMAGE:
+    along_rows = has_lines_along_rows(product, name)
+    if along_rows:
+        axes, stacked = [(WIDTH,), (CHANNEL,), (ITEM,), (GROUP,)], -1
+    elif name == IMAGE:
         axes, stacked = [(CHANNEL, GROUP), *((axis,) for axis in SPATIAL[::-1][:rank]), (ITEM,)], -1
     elif name == FEATURES:
         axes, stacked = [(CHANNEL,), _PIXELS, (), (GROUP,)], 2
@@ -86,8 +95,8 @@ def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap
     if planes > 1:
         strides[stacked] = plane_stride(view) // shape[stacked]
         shape[stacked] *= planes
-    if name != IMAGE:
-        box = (line, lines, 1, 1) if name == FEATURES else (line, 1, lines, 1)
+    if name != IMAGE or along_rows:
+        box = (line, 1, lines, 1) if name == WEIGHTS else (line, lines, 1, 1)
         return TensorMap(view.dtype, tuple(shape), tuple(strides[1:]), box)
     corners, steps = tuple(_corners(product)[::-1][:rank]), product.steps[::-1][:rank]
     return TensorMap(view.dtype, tuple(shape), tuple(strides[1:]), (line, lines), corners, steps)

@@ -1,9 +1,10 @@
 """The implicit GEMM on Hopper's tensor cores."""
 
+import math
 from copy import copy
 from dataclasses import replace
 
-from faltung.kernels.macros import launch, wgmma_operands
+from faltung.kernels.macros import ceil_div, launch, wgmma_operands
 from faltung.plans import DeviceInfo, Launch, Plan, TensorMaps
 from faltung.problem import BFLOAT16, FLOAT16, FLOAT32, INT8, Problem
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
@@ -11,7 +12,7 @@ from faltung.solvers import tensor_maps
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.groups import diagonal_blocks
-from faltung.solvers.packing import Packing, groups_to_merge, packing_for, repack
+from faltung.solvers.packing import Packing, groups_to_merge, packing_for, repack, turn
 from faltung.solvers.product import FILTER, IMAGE, TAP, WEIGHTS, Product, Tiling, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
@@ -50,46 +51,49 @@ def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Co
     multiplying = config.rows * config.columns / 32 * (1.25 if config.consumers == 1 else 1.17)  # clocks for a slice
     reading = config.rows / 64 * (64 + config.columns)  # operands from local memory
     copying = 2.8 * (config.rows + config.columns)
-    storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(4) else 4)
+    storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
     longest = 2**26 if _flushes(problem) or problem.dtype == INT8 else LONGEST_TENSOR_SUM
-    slice_ms = max(multiplying, reading, copying, 300) * clock_ms * (1.05 if _flushes(problem) else 1)
+    slice_ms = (
+        max(multiplying, reading, copying, 300)
+        * clock_ms
+        * ((1.3 if config.consumers == 1 else 1.12) if _flushes(problem) else 1)
+    )
     term_ms = slice_ms * _PAIRS[packing.planes] / line
     engine = Engine(config.rows, config.columns, line, term_ms, storing * clock_ms, device.compute_units, longest)
     return schedule(product, engine, device, packing.workspace.free_bytes)
 
 
 def _stores(product: Product) -> dict[str, int | str]:
-    """Threads hold runs of 8 columns, and store them in the largest pieces that lie evenly in the result."""
-    problem = product.problem
-    aligned = next((lanes for lanes in (8, 4, 2) if product.stores_aligned(lanes)), 0)
-    lanes = aligned or (8 if product.roles[1] == FILTER or product.result == WEIGHTS else 1)
-    plain = problem.result.dtype.itemsize == 2 and not problem.epilogue.parts
-    return dict(OUT_LANES=lanes, OUT_ALIGNED=bool(aligned), ROUND_FIRST=plain and aligned == 8)
+    """Stores fill whole sectors: a thread stores a run of 8 narrow elements, or a warp 32 neighbours."""
+    itemsize = product.problem.result.dtype.itemsize
+    in_runs = itemsize <= 2 and product.stores_aligned(8)
+    rounds_first = in_runs and itemsize == 2 and not product.problem.epilogue.parts
+    return dict(OUT_LANES=8 if in_runs else 1, OUT_ALIGNED=in_runs, ROUND_FIRST=rounds_first)
+
+
+def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
+    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * LINE_BYTES + 16), _MAX_STAGES)
+    # One instruction must fit the registers that a thread has at entry, which are 128 with three consumers.
+    instructions = 2 if config.consumers == 3 and config.columns > 192 else 1
+    defines = wgmma_operands(config.columns // instructions, product.problem.dtype)
+    if config.consumers in _REGISTERS:
+        defines["PRODUCER_REGISTERS"], defines["CONSUMER_REGISTERS"] = _REGISTERS[config.consumers]
+    return defines | dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, CONSUMERS=config.consumers, STAGES=stages)
 
 
 def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, planes: int, flushes: bool) -> Launch:
-    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * LINE_BYTES + 16), _MAX_STAGES)
-    # One instruction must fit the registers that a thread has at entry, which are 128 with three consumers.
-    halved = config.consumers == 3 and config.columns > 192
-    defines = (
-        product.defines()
-        | wgmma_operands(config.columns // (2 if halved else 1), product.problem.dtype)
-        | _stores(product)
-    )
-    defines |= dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, CONSUMERS=config.consumers, STAGES=stages)
-    defines |= dict(
-        PAIRS=_PAIRS[planes], MAP_RANK=tensor_maps.map_rank(product), FLUSH_STEPS=_FLUSH_STEPS if flushes else 0
-    )
-    if config.consumers in _REGISTERS:
-        defines |= dict(zip(("PRODUCER_REGISTERS", "CONSUMER_REGISTERS"), _REGISTERS[config.consumers], strict=True))
+    defines = product.defines() | _engine_defines(product, config) | _stores(product)
+    defines |= dict(PAIRS=_PAIRS[planes], MAP_RANK=tensor_maps.map_rank(product), FLUSH_STEPS=_FLUSH_STEPS * flushes)
     recipes = []
     for (operand, (name, _)), tile in zip(product.operands.items(), (config.rows, config.columns), strict=True):
-        defines[f"{operand}_TENSOR"] = name
+        defines[f"{operand}_TENSOR"] = name + "_rows" * tensor_maps.has_lines_along_rows(product, name)
         defines[f"{operand}_ALONG_DEPTH"] = tensor_maps.lines_run_along_depth(product, name)
         recipes.append(tensor_maps.tensor_map(product, name, tile, planes))
     jobs = product.jobs(tiling)
     groups = min(jobs, device.compute_units)
-    corners = {f"CORNER_{axis}": reach.start for axis, reach in zip("DHW", product.reaches, strict=True)}
+    sizes = product.sizes(tiling) | dict(G=product.problem.groups, JOBS=jobs, GROUPS=groups)
+    sizes |= {f"CORNER_{axis}": reach.start for axis, reach in zip("DHW", product.reaches, strict=True)}
+    sizes["PHASE_PERIOD"] = ceil_div(groups, math.prod(product.live_phases))
     return launch(
         "product_wgmma.cl",
         "product_wgmma",
@@ -99,7 +103,7 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
         groups=groups,
         group_size=128 * (config.consumers + 1),
         defines=defines,
-        sizes=product.sizes(tiling) | corners | dict(G=product.problem.groups, JOBS=jobs, GROUPS=groups),
+        sizes=sizes,
         maps=TensorMaps(tuple(recipes), copies=groups),
         reach=product.largest_index(tiling),
     )
@@ -130,7 +134,7 @@ class Wgmma(Solver):
         (a, _), (b, _) = product.operands.values()
         if not tensor_maps.lines_run_along_depth(product, b):
             space = space.where("whole lines of columns", lambda config: config.columns % 64 == 0)
-        if a == WEIGHTS:
+        if a != IMAGE or product.pixel_block > 1:
             space = space.where("the rows fit a box", lambda config: config.rows <= _MAX_BOX)
         if _flushes(problem):
             space = space.where("room for totals", lambda config: 2 * _sums(config) <= _MOST_SUMS[config.consumers])
@@ -138,7 +142,7 @@ class Wgmma(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         packing = packing_for(problem, device)
-        copying = sum(launch_ms(device) + 1.15 * traffic_ms(nbytes, device) for nbytes in packing.copied_bytes)
+        copying = sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in packing.copied_bytes)
         return copying + _schedule(problem, packing, device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
@@ -148,7 +152,7 @@ class Wgmma(Solver):
         launches = [repack(problem, device, *pair, packing.planes) for pair in packing.copies]
 
         def main(part: Problem) -> list[Launch]:
-            product = Product(part, packing.product.channel_block)
+            product = replace(packing.product, problem=part)
             return [_launch(product, device, config, tiling, packing.planes, _flushes(problem))]
 
         if packing.merged > 1 and packing.product.result == WEIGHTS:
@@ -161,4 +165,6 @@ class Wgmma(Solver):
             by_taps = packing.product.roles[:2] == (FILTER, TAP)
             order = (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else packed.result.order
             launches += in_splits(packed, device, workspace, tiling.splits, order, main)
+        if packing.result:
+            launches.append(turn(problem, device, packed.result, packing.result))
         return workspace.plan(launches)

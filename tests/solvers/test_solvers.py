@@ -15,6 +15,8 @@ EDGES = {
     "plain_layer": "-n 2 -c 64 -H 9 -W 12 -k 72 -p 1 -q 1",
     "ragged_tiles": "-n 3 -c 67 -H 13 -W 11 -k 131 -p 1 -q 1",
     "pointwise": "-n 3 -c 136 -H 6 -W 8 -k 264 -y 1 -x 1",
+    "pointwise_long_rows": "-n 3 -c 70 -H 10 -W 12 -k 100 -y 1 -x 1 --bias_type float32",
+    "even_stride": "-n 3 -c 24 -H 12 -W 16 -k 40 -p 1 -q 1 -u 2 -v 2 --residual_type float32",
     "stride_skips_inputs": "-n 2 -c 8 -H 7 -W 8 -k 8 -y 2 -x 2 -u 3 -v 3",
     "stride_and_dilation_share_a_factor": "-n 2 -c 16 -H 15 -W 14 -k 8 -u 2 -v 4 -l 2 -j 6 -p 2 -q 5",
     "stride_beyond_the_image": "-n 2 -c 8 -H 2 -W 3 -k 8 -u 5 -v 4 -p 1 -q 2",
