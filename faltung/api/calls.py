@@ -212,7 +212,7 @@ class Call:
         if out is not None and self._writes_in_place:
             result, storage = out, self._flatten["out"](out)
         else:
-            storage = np.empty(self._size, self._result.dtype)
+            storage = device.host_storage(self._size, self._result.dtype)
             result = np.ndarray(self._result.shape, storage.dtype, storage.view(np.uint8), 0, self._result_strides)
         buffers[self._name] = device.wrap(storage, writable=True) if in_place else device.allocate(storage.nbytes)
         try:

@@ -1,9 +1,12 @@
 """A device with its queue: what it can do, and its memory."""
 
+import contextlib
 import functools
 import os
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -19,6 +22,7 @@ Event = cl.Event
 
 POISON = 0xFF  # in every byte, NaN in each floating-point type
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_LINE_BYTES, _WORTH_ALIGNING = 64, 2**14
 _first_user: list[int] = []
 
 
@@ -50,6 +54,12 @@ class driver_call:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, cl.Error):
             raise driver_error(error, self._doing) from error
+
+
+def _claimed_writable(array: Array) -> Array:
+    """The same memory, for pyopencl, which takes no read-only pointer even for a kernel's input."""
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 class Device:
@@ -133,10 +143,19 @@ class Device:
         with driver_call("making a sub-buffer"):
             return buffer.get_sub_region(offset_bytes, max(nbytes, 1))
 
+    @functools.cached_property
+    def _takes_host_pointers(self) -> bool:
+        with contextlib.suppress(cl.Error, AttributeError):  # before OpenCL 2.0
+            return bool(self.handle.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
+        return False
+
     def wrap(self, storage: Array, writable: bool) -> Buffer:
         """A buffer over the memory of a flat array, which a CPU device uses in place."""
         if not storage.size:
             return self.allocate(0)
+        if self._takes_host_pointers:  # Intel's runtime would copy into a buffer what is not aligned to 128 bytes
+            raw = storage.view(np.uint8)
+            return cast(Buffer, cl.SVM(raw if raw.flags.writeable else _claimed_writable(raw)))
         access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
         return self._buffer(storage.nbytes, cl.mem_flags.USE_HOST_PTR | access, storage.view(np.uint8))
 
@@ -144,8 +163,21 @@ class Device:
         """Wait for the queue, and fill a flat array from a buffer."""
         if storage.size:
             with driver_call("running kernels or copying their result"):
+                if self.hardware.is_cpu:
+                    self.queue.finish()  # on Intel's runtime, only this lends the calling thread to the kernels
                 target = storage.view(np.uint8)
+                if isinstance(buffer, cl.SVM):
+                    if buffer.svm_ptr != target.__array_interface__["data"][0]:
+                        target[:] = buffer.mem[offset_bytes : offset_bytes + target.size]
+                    return
                 cl.enqueue_copy(self.queue, target, buffer, src_offset=offset_bytes, wait_for=self.last_launch)
+
+    def host_storage(self, count: int, dtype: DType) -> Array:
+        """An empty flat array. A large one starts at a cache line, since vectors that straddle two are slow."""
+        if count < _WORTH_ALIGNING:
+            return np.empty(count, dtype)
+        spare = np.empty(count * dtype.itemsize + _LINE_BYTES, np.uint8)
+        return spare[-spare.ctypes.data % _LINE_BYTES :][: count * dtype.itemsize].view(dtype)
 
     def download(self, buffer: Buffer, dtype: DType, count: int, offset: int = 0) -> Array:
         storage = np.empty(count, dtype)

@@ -160,8 +160,12 @@ class Depthwise(Solver):
         work = 1 + (loads * per_load + gathers * (8 if device.is_cpu else 1) + 12 / config.lanes) / (
             config.item_w * taps
         )
-        work *= round_up(product.grid[2], config.item_w) / product.grid[2] * (1 + columns * config.lanes / 600)
-        work *= device.vector_width / config.lanes if device.is_cpu else 1.2
+        work *= (
+            round_up(product.grid[2], config.item_w)
+            / product.grid[2]
+            * (1 + columns * config.lanes / (600 if device.is_cpu else 150))
+        )
+        work *= device.vector_width / config.lanes if device.is_cpu else 1.25
         arithmetic = work * problem.flops / (unit_flops_per_ms(device) * device.compute_units)
         launches = 1 + (config.packs or to_weights)
         return launches * launch_ms(device) + math.hypot(arithmetic, traffic_ms(problem.nbytes, device))

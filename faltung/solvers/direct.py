@@ -97,6 +97,7 @@ def _storing_clocks(tile: Tile) -> float:
     if tile.device.is_cpu:
         return result.size * 2 * tile.device.vector_width * (1 + 4 / lanes) * (1 if result.channels_last else 0.2)
     is_scattered = result.channels_last and result.shape[CHANNEL] > 1 and not tile.to_weights
+    is_scattered |= tile.config.item_w * result.dtype.itemsize > 32 and not result.channels_last
     return result.size * (2 + 8 / lanes) * (6 if is_scattered else 1)
 
 

@@ -81,7 +81,10 @@ def _tile_clocks(tile: Tile) -> float:
     pieces = [(p.depth * p.rows * p.columns * tile.g * ceil_div(p.padded, 8), p) for p in tile.patches.values()]
     staging = sum(count * (0.35 if patch.is_aligned else 0.5 + min(layer.channels, 8) / 14) for count, patch in pieces)
     stores, results = tile.stores, tile.g * min(tile.n, layer.columns) * tile.d * tile.h * tile.w / 32
-    gathering = 3 / stores.task_lanes + 7 / stores.lanes
+    splits_sectors = not layer.product.problem.result.channels_last and tile.w * layer.product.phases[2] % 16
+    gathering = (
+        3 / stores.task_lanes + 7 / stores.lanes + (12 / tile.w if splits_sectors and tile.count("w") > 1 else 0) * 8
+    )
     storing = (
         0 if layer.to_weights else results * (0.5 + (gathering if stores.gathers else 1.5 if stores.lanes >= 4 else 50))
     )

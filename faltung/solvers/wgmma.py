@@ -50,7 +50,10 @@ def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Co
     line = product.channel_block
     multiplying = config.rows * config.columns / 32 * (1.25 if config.consumers == 1 else 1.17)  # clocks for a slice
     reading = config.rows / 64 * (64 + config.columns)  # operands from local memory
-    copying = 2.8 * (config.rows + config.columns)
+    straddles = product.problem.groups > 1 and product.tensors[IMAGE].shape[CHANNEL] % (
+        line // 2
+    )  # two lines of memory
+    copying = (4.8 if straddles else 2.8) * (config.rows + config.columns)
     storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
     longest = 2**26 if _flushes(problem) or problem.dtype == INT8 else LONGEST_TENSOR_SUM
     slice_ms = (

@@ -36,7 +36,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _values(draw, shape, dtype, size=1.0):
-    generator = np.random.default_rng(draw.getrandbits(32))
+    generator = np.random.default_rng(draw.sizes.getrandbits(32))
     if dtype == np.int8:
         return generator.integers(-128, 128, shape).astype(dtype)
     return (generator.standard_normal(shape) * size).astype(dtype)
@@ -74,7 +74,7 @@ def _layer(draw):
         for p in (draw.choice([0, 0, 1, 1, 3]) for _ in range(rank))
     ]
     sizes = [
-        d * (t - 1) + draw.choice([1, 2, 5, 8, 13] if rank < 3 else [1, 2, 4])
+        d * (t - 1) + draw.sizes.choice([1, 2, 5, 7, 8, 11, 13, 16] if rank < 3 else [1, 2, 4])
         for t, d in zip(taps, dilation, strict=True)
     ]
     options = dict(stride=stride, padding=padding, dilation=dilation, groups=groups)
@@ -82,7 +82,7 @@ def _layer(draw):
         sizes = [size + sum(pair) for size, pair in zip(sizes, padding, strict=True)]
         options |= dict(transposed=True, output_padding=[draw.randrange(s) for s in stride])
     w_shape = (groups * c, k, *taps) if "transposed" in options else (groups * k, c, *taps)
-    return (draw.choice([0, 1, 1, 2, 2, 3, 5]), groups * c, *sizes), w_shape, options
+    return (draw.sizes.choice([0, 1, 1, 2, 2, 3, 3, 4, 5, 6]), groups * c, *sizes), w_shape, options
 
 
 def _epilogue(draw, sums, dtype, channel_axis, typical):
@@ -105,8 +105,9 @@ def _epilogue(draw, sums, dtype, channel_axis, typical):
     return keywords, sums
 
 
-def test_every_solver_agrees_with_pytorch(seed, device, caplog):
-    draw = random.Random(seed)
+def test_every_solver_agrees_with_pytorch(seed, device, caplog, request):
+    draw = random.Random(seed // request.config.getoption("--alike"))
+    draw.sizes = random.Random(f"sizes {seed}")
     x_shape, w_shape, options = _layer(draw)
     y_shape = faltung.output_shape(x_shape, w_shape, **options)
     which = draw.randrange(3)
