@@ -51,7 +51,10 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class TensorMaps:
-    """A buffer with `copies` sets of 128-byte descriptors, in which the kernel sets the addresses."""
+    """A buffer with `copies` sets of 128-byte descriptors, in which the kernel sets the addresses.
+
+    Where a launch has it twice, the first is the templates. A launcher may then pass scratch for the second.
+    """
 
     recipes: tuple[TensorMap, ...]
     copies: int

@@ -2,24 +2,22 @@
 
 import contextlib
 import functools
-import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from faltung import finder, log, settings, solvers
+from faltung import finder, settings
 from faltung.api import arrays
 from faltung.api.arrays import View
+from faltung.api.choosing import choose, log_call
 from faltung.api.keywords import KeywordsWithBias
 from faltung.api.numerics import check_numerics
-from faltung.errors import ArgumentError, BuildError, DTypeError
+from faltung.errors import ArgumentError, DTypeError
 from faltung.plans import PACKED
 from faltung.problem import Problem
-from faltung.problem.command import driver_command
-from faltung.problem.describe import whole_number
 from faltung.problem.dtypes import Array
 from faltung.runtime import Buffer, Device, Event, Executable, device_for_queue, get_device
 from faltung.runtime.device import driver_call
@@ -27,6 +25,7 @@ from faltung.runtime.device import driver_call
 Builder = Callable[[Mapping[str, View], Mapping[str, Any]], tuple[Problem, View]]
 KEYWORDS = frozenset(KeywordsWithBias.__annotations__)
 _MAX_CALLS = 1024
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -101,19 +100,10 @@ def signature(array: Any) -> object:
     return array.shape, array.strides, array.dtype, array.offset, None
 
 
-def search_request(options: Mapping[str, Any], **wishes: Any) -> finder.Request:
-    solver, limit = options.get("solver"), options.get("workspace_limit")
-    if solver is not None and not isinstance(solver, solvers.Solver):
-        solver = solvers.solver_named(solver)
-    limit = None if limit is None else whole_number("workspace_limit", limit, 0)
-    return finder.Request(solver=solver, workspace_limit=limit, **wishes)
-
-
 class Call:
     """A job's problem and executable, for any arrays that are laid out as the job's are."""
 
     def __init__(self, job: Job) -> None:
-        log.configure()
         self.device, self._options = job.device, job.options
         self._views: dict[str, View] = {}
         self._flatten: dict[str, Callable[[Array], Array]] = {}
@@ -140,7 +130,7 @@ class Call:
             for tensor in self.problem.operands
             if tensor.buffer not in job.arrays  # the image of a bias gradient
         }
-        self._order, self._result_strides = self._result.order, self._result.byte_strides
+        self._result_strides = self._result.byte_strides
         self._size, self._is_packed = self.problem.result.size, False
 
     @staticmethod
@@ -153,22 +143,7 @@ class Call:
 
     @functools.cached_property
     def chosen(self) -> tuple[finder.Solution, Executable]:
-        """The first candidate that compiles."""
-        request = search_request(self._options)
-        info = self.device.info.limited(request.workspace_limit)
-        if finder.library_measures():
-            ranking = finder.find(self.problem, self.device, request)
-            solutions = iter(ranking.solutions)
-        else:
-            ranking = finder.Ranking(self.problem)
-            solutions = finder.candidates(ranking, info, request.solver)
-        for solution in solutions:
-            try:
-                return solution, Executable(self.device, solution.choice.plan(self.problem, info))
-            except BuildError as error:
-                ranking.failures[solution.solver.name] = str(error)
-                log.LOGGER.warning("%s is passed over. %s", solution.solver.name, error)
-        raise ranking.error()
+        return choose(self.problem, self.device, self._options, functools.partial(Executable, self.device))
 
     def keep_packed_weights(self) -> None:
         """For weights that never change: pack them in the first run only."""
@@ -177,10 +152,7 @@ class Call:
 
     def _launch(self, buffers: dict[str, Buffer], wait_for: list[Event] | None = None) -> Event:
         solution, executable = self.chosen
-        if log.CALLS.isEnabledFor(logging.INFO):
-            log.CALLS.info("%s %s %s: %s", self.problem.direction, self._views, self._options, solution.choice)
-        if log.COMMANDS.isEnabledFor(logging.INFO):
-            log.COMMANDS.info("faltung %s -t 1 -S %s", driver_command(self.problem), solution.solver.name)
+        log_call(self.problem, self._options, solution)
         if self._checks:
             for event in wait_for or ():
                 event.wait()
@@ -257,7 +229,7 @@ _calls: dict[object, Call] = {}
 settings.choice_caches.append(_calls)
 
 
-def remember(calls: dict[object, Call], key: object, call: Call) -> Call:
+def remember(calls: dict[object, T], key: object, call: T) -> T:
     """Adds a call to a cache, which forgets the oldest when it is full."""
     if len(calls) >= _MAX_CALLS:
         with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it

@@ -1,6 +1,5 @@
 """The operations. Shapes and meanings are PyTorch's; docs/api.md describes the keywords that they share."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Unpack
@@ -10,16 +9,14 @@ import numpy as np
 from faltung.api import calls, problems
 from faltung.api.arrays import View
 from faltung.api.keywords import AnyArray, Keywords, KeywordsWithBias
-from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FLOAT32, FORWARD
+from faltung.problem import FLOAT32
 from faltung.problem.describe import Padding, PerAxis, whole_number
 from faltung.problem.tensor import dense_strides
 
 handler: ContextVar[Callable[[calls.Job], Any]] = ContextVar("handler", default=calls.run)
 """What an operation does with its job. `find` and `plan` take the job instead of running it."""
 
-_FORWARD, _BACKWARD_DATA, _BACKWARD_WEIGHTS = (
-    functools.partial(problems.convolution, direction) for direction in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS)
-)
+_FORWARD, _BACKWARD_DATA, _BACKWARD_WEIGHTS = problems.BUILDERS.values()
 
 
 def _geometry(

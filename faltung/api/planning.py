@@ -7,6 +7,7 @@ from typing import Any
 from faltung import finder, kernels
 from faltung.api import arrays, calls
 from faltung.api.calls import Call, Job, Kept
+from faltung.api.choosing import search_request
 from faltung.api.keywords import AnyArray
 from faltung.api.operations import conv, handler
 from faltung.errors import ArgumentError, DTypeError
@@ -38,7 +39,7 @@ def find(
     unless `fresh`. `tune` also searches each solver's configurations, for about `seconds`.
     """
     job = _job_of(operation, arguments, keywords)
-    request = calls.search_request(job.options, tune=tune, seconds=seconds, fresh=fresh)
+    request = search_request(job.options, tune=tune, seconds=seconds, fresh=fresh)
     return finder.find(Call(job).problem, job.device, request)
 
 

@@ -1,5 +1,6 @@
 """From the views of a call's arrays, and its options, to a problem and the view of its result."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -192,6 +193,9 @@ def convolution(direction: Direction, views: Views, options: Options) -> tuple[P
         residual = tensor("residual", result, _broadcast("residual", views["residual"], out.shape))
     channels = problem.plain_shape(problem.result)[int(result != "w")]
     return _with_epilogue(problem, views, options, channels, residual), out
+
+
+BUILDERS = {direction: functools.partial(convolution, direction) for direction in Direction}
 
 
 def bias(views: Views, options: Options) -> tuple[Problem, View]:

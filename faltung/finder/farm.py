@@ -119,7 +119,7 @@ def _cluster_lanes(address: str) -> Iterator[Lanes]:
         import distributed
     except ImportError:
         raise FaltungError("--scheduler needs Dask. Install it with: pip install 'faltung[cluster]'") from None
-    with distributed.Client(address, timeout=_CONNECT_SECONDS) as client:  # type: ignore[no-untyped-call]
+    with distributed.Client(address, timeout=_CONNECT_SECONDS) as client:
         client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
 
         def submit(worker: str, task: _Task) -> "futures.Future[tuple[perfdb.Record | None, str]]":

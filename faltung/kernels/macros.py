@@ -99,7 +99,11 @@ def launch(
     return Launch(
         kernel,
         file if "\n" in file else read(file),
-        (*(t.buffer for t in reads.values()), *([maps] if maps else []), *(t.buffer if t else None for t in written)),
+        (
+            *(t.buffer for t in reads.values()),
+            *([maps, maps] if maps else []),
+            *(t.buffer if t else None for t in written),
+        ),
         groups,
         group_size,
         {**all_defines, **(defines or {})},

@@ -204,12 +204,18 @@ INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     }
 }
 
-KERNEL product_wgmma(global const operand_t *a, global const operand_t *b, global uchar *all_maps, EPILOGUE_PARAMETERS) {
+KERNEL product_wgmma(global const operand_t *a, global const operand_t *b, global const uint4 *templates,
+                     global uchar *all_maps, EPILOGUE_PARAMETERS) {
     local uchar memory[STAGES * (STAGE_BYTES + 16)] __attribute__((aligned(1024)));
     const Ring ring = {LOCAL_ADDRESS(memory), 0, 0};
     global uchar *maps = all_maps + get_group_id(0) * 2 * MAP_BYTES;
     const bool is_producer = get_local_id(0) == CONSUMERS * WARPGROUP;
     if (is_producer) {
+        if ((global const uchar *)templates != all_maps) {
+            uint4 words[2 * MAP_BYTES / 16];
+            UNROLL for (int i = 0; i < 2 * MAP_BYTES / 16; i++) words[i] = templates[i];
+            UNROLL for (int i = 0; i < 2 * MAP_BYTES / 16; i++) ((global uint4 *)maps)[i] = words[i];
+        }
         set_map_address(maps, a + A_OFFSET);
         set_map_address(maps + MAP_BYTES, b + B_OFFSET);
         publish_maps(maps, 2);

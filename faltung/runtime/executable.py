@@ -18,15 +18,12 @@ class _Step:
         self.weights_only = launch.weights_only
         self.global_size, self.local_size = (launch.groups * launch.group_size,), (launch.group_size,)
         self.named = [(i, name) for i, name in enumerate(launch.buffers) if isinstance(name, str)]
-        self.maps = {
-            i: device.upload(nvidia.encode(maps))
-            for i, maps in enumerate(launch.buffers)
-            if isinstance(maps, TensorMaps)
-        }
+        distinct = {maps for maps in launch.buffers if isinstance(maps, TensorMaps)}
+        self.maps: dict[object, Buffer] = {maps: device.upload(nvidia.encode(maps)) for maps in distinct}
         with driver_call(f"preparing the kernel {launch.kernel}"):
             self.kernel = cl.Kernel(program, launch.kernel)
-            for i in range(len(launch.buffers)):
-                self.kernel.set_arg(i, self.maps.get(i))
+            for i, buffer in enumerate(launch.buffers):
+                self.kernel.set_arg(i, self.maps.get(buffer))
             self.kernel.set_arg(len(launch.buffers), kernels.sizes_argument(launch))
 
 

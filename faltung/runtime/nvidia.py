@@ -24,11 +24,9 @@ def is_hidden_in(text: str) -> bool:
     return _OPEN in text
 
 
-def options(text: str) -> list[str]:
-    """Left alone, the compiler spends registers until few work-groups fit a multiprocessor."""
-    return [
-        f"-cl-nv-maxrregcount={count}" for count in re.findall(r"^#define MAX_REGISTERS (\d+)$", text, re.MULTILINE)
-    ]
+def register_limits(text: str) -> list[int]:
+    """The program's limit, if it has one. Left alone, the compiler spends registers until few work-groups fit."""
+    return [int(count) for count in re.findall(r"^#define MAX_REGISTERS (\d+)$", text, re.MULTILINE)]
 
 
 def retarget(ptx: bytes) -> bytes:

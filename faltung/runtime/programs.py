@@ -24,7 +24,8 @@ def _build(program: cl.Program, device: cl.Device, text: str) -> cl.Program:
     with _compiler_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
-            program.build(_OPTIONS + nvidia.options(text), [device], cache_dir=False)  # type: ignore[arg-type]
+            options = _OPTIONS + [f"-cl-nv-maxrregcount={count}" for count in nvidia.register_limits(text)]
+            program.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise BuildError(f"A kernel did not compile for {device.name.strip()}: {error}") from None
     return program
@@ -34,7 +35,7 @@ def _from_binary(context: cl.Context, device: cl.Device, text: str, binary: byte
     return _build(cl.Program(context, [device], [binary]), device, text)
 
 
-def _binary_of(program: cl.Program, device: cl.Device) -> bytes:
+def binary_of(program: cl.Program, device: cl.Device) -> bytes:
     return bytes(program.binaries[program.devices.index(device)])
 
 
@@ -42,7 +43,7 @@ def compile_text(context: cl.Context, device: cl.Device, text: str) -> tuple[cl.
     """The program and the binary that gives it again, with no cache."""
     log.LOGGER.info("Compiling a program for %s", device.name.strip())
     program = _build(cl.Program(context, text), device, text)
-    binary = _binary_of(program, device)
+    binary = binary_of(program, device)
     if nvidia.is_hidden_in(text):
         binary = nvidia.retarget(binary)
         program = _from_binary(context, device, text, binary)

@@ -1,0 +1,89 @@
+"""Training steps of timm's models, on Faltung's layers beside cuDNN's: python -m benchmarks.models --help"""
+
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import timm
+import torch
+from tabulate import tabulate
+
+import faltung.torch
+
+MODELS = ("resnet50", "resnext50_32x4d", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny", "regnety_080")
+FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
+_STEPS, _ROUNDS = 3, 3
+
+
+def _step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], float]:
+    optimiser, labels = torch.optim.SGD(model.parameters(), 1e-4), torch.arange(len(x), device=x.device)
+
+    def steps() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_STEPS):
+            optimiser.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(x), labels)
+            loss.backward()  # type: ignore[no-untyped-call]
+            optimiser.step()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start) / _STEPS
+
+    steps()
+    return steps
+
+
+def _convolution_ms(steps: Callable[[], float]) -> float:
+    """The device time of the forward operator and of its whole backward node, bias included."""
+    with torch.profiler.profile() as profile:
+        steps()
+    wanted = ("aten::convolution", "ConvolutionBackward0", "faltung::convolution", "GeneratedBackwardFor_faltung")
+    events = [e for e in profile.events() or () if e.name.startswith(wanted) and e.name != "aten::convolution_backward"]
+    found = set(map(id, events))
+    outermost = [event for event in events if id(event.cpu_parent) not in found]
+    return float(sum(event.device_time_total for event in outermost)) / 1e3 / _STEPS
+
+
+def _compare(
+    name: str, layout: str, batch: int, seconds: float | None
+) -> tuple[dict[str, Any], list[Callable[[], float]]]:
+    theirs: Any = timm.create_model(name).cuda()
+    theirs = theirs.to(memory_format=FORMATS[layout])
+    ours, x = copy.deepcopy(theirs), torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=FORMATS[layout])
+    report = faltung.torch.accelerate(ours)
+    if seconds is not None:
+        with torch.autocast("cuda", torch.bfloat16):
+            faltung.torch.tune(ours, x, seconds)
+    sides = [_step(model, x) for model in (theirs, ours)]
+    peer_ms, our_ms = map(statistics.median, zip(*([side() for side in sides] for _ in range(_ROUNDS)), strict=True))
+    return {"model": name, "layout": layout, "left": len(report.left), "peer step": peer_ms, "our step": our_ms}, sides
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--layout", "layouts", multiple=True, type=click.Choice(list(FORMATS)), default=list(FORMATS))
+@click.option("--batch", default=128, show_default=True)
+@click.option("--tune", "seconds", type=float, help="Tune each problem for this many seconds first.")
+@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))
+def main(
+    names: tuple[str, ...], layouts: tuple[str, ...], batch: int, seconds: float | None, json_path: Path | None
+) -> None:
+    """bf16 autocast, eager, with cuDNN in benchmark mode. Times are in ms."""
+    torch.backends.cudnn.benchmark = True
+    results = [_compare(name, layout, batch, seconds) for name in names or MODELS for layout in layouts]
+    for row, (theirs, ours) in results:  # last, since the profiler slows later launches
+        row |= {"peer convolutions": _convolution_ms(theirs), "our convolutions": _convolution_ms(ours)}
+    rows = [row for row, _ in results]
+    click.echo(f"{torch.cuda.get_device_name()}\n{tabulate(rows, headers='keys', floatfmt='.1f')}")
+    if json_path:
+        json_path.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

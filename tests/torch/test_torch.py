@@ -1,0 +1,175 @@
+"""faltung.torch against PyTorch's own convolutions, on each kind of device that both have."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import faltung.torch
+from faltung import FaltungError, perfdb, settings
+from faltung.torch import operators
+
+F = nn.functional
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
+def where(request, monkeypatch):
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("runs where there is no GPU")
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+def normal(where, *shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=where, requires_grad=True)
+
+
+CALLS = {
+    "conv1d": ((4, 11), (6, 2, 4), dict(padding="same", dilation=3, groups=2)),
+    "conv2d": ((2, 4, 7, 8), (6, 4, 3, 2), dict(stride=(2, 1), padding=1)),
+    "conv3d": ((1, 2, 4, 5, 4), (6, 2, 2, 3, 1), dict(padding="valid")),
+    "conv_transpose1d": ((2, 4, 5), (4, 6, 3), dict(stride=2, output_padding=1)),
+    "conv_transpose2d": ((2, 4, 3, 4), (4, 3, 3, 3), dict(stride=2, padding=1, groups=2)),
+    "conv_transpose3d": ((4, 2, 3, 2), (4, 6, 2, 2, 2), dict(dilation=2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding")
+@pytest.mark.parametrize("name", CALLS)
+def test_functions_match_pytorchs(name, where):
+    x_shape, w_shape, options = CALLS[name]
+    inputs = normal(where, *x_shape), normal(where, *w_shape), normal(where, 6)
+    ours, theirs = (getattr(module, name)(*inputs, **options) for module in (faltung.torch, F))
+    dy = torch.randn_like(theirs)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, dy) for y in (ours, theirs)), atol=1e-4, rtol=1e-5)
+
+
+def test_gradients_to_the_second_order(where):
+    inputs = [normal(where, *shape, dtype=torch.float64) for shape in ((1, 2, 4, 3), (2, 2, 2, 2), (2,))]
+    for check in torch.autograd.gradcheck, torch.autograd.gradgradcheck:
+        assert check(lambda *tensors: faltung.torch.conv2d(*tensors, stride=(2, 1), padding=1), inputs)
+
+
+def test_opcheck(where):
+    x, w, dy = normal(where, 2, 4, 7, 8), normal(where, 6, 4, 3, 2), normal(where, 2, 6, 4, 9)
+    geometry = ([2, 1], [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+    for operator, arguments in (
+        (operators.convolution, (x, w, normal(where, 6))),
+        (operators.data_gradient, (dy, w, list(x.shape), False)),
+        (operators.weight_gradient, (x, dy, list(w.shape), False)),
+    ):
+        assert set(torch.library.opcheck(operator, (*arguments, *geometry)).values()) == {"SUCCESS"}
+
+
+def _network(where):
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1, padding_mode="reflect"),
+        nn.BatchNorm2d(16),
+        nn.SiLU(),
+        nn.Conv2d(16, 16, 3, 2, 1, groups=16, bias=False),
+        nn.Tanh(),
+        nn.ConvTranspose2d(16, 3, 2, 2),
+    ).to(where)
+
+
+def _pair(where):
+    theirs = _network(where)
+    ours = copy.deepcopy(theirs)
+    assert faltung.torch.accelerate(ours).accelerated == ["0", "3", "5"]
+    return ours, theirs
+
+
+def test_fifty_steps_follow_pytorchs_loss(where):
+    x, curves = torch.randn(4, 3, 12, 12, device=where), []
+    for model in _pair(where):
+        optimiser, losses = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9), []
+        for _ in range(50):
+            optimiser.zero_grad()
+            losses.append(F.mse_loss(model(x), x))
+            losses[-1].backward()
+            optimiser.step()
+        curves.append(torch.stack(losses).detach())
+    assert curves[0][-1] < 0.6 * curves[0][0]
+    torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
+
+
+def test_autocast_and_channels_last(where):
+    x = torch.randn(4, 3, 12, 12, device=where).to(memory_format=torch.channels_last)
+    with torch.autocast(where, torch.bfloat16):
+        ours, theirs = (model.to(memory_format=torch.channels_last)(x) for model in _pair(where))
+    assert (ours.dtype, ours.stride()) == (torch.bfloat16, theirs.stride())
+    torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0.02)
+
+
+def test_compile_takes_the_whole_graph(where):
+    (ours, theirs), x = _pair(where), torch.randn(4, 3, 12, 12, device=where)
+    for model in torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs:
+        F.mse_loss(model(x), x).backward()
+    torch.testing.assert_close(ours[3].weight.grad, theirs[3].weight.grad)
+
+
+def test_accelerate_keeps_the_model_and_reports_what_it_leaves(where):
+    class Odd(nn.Conv2d):
+        pass
+
+    model, calls = _network(where), []
+    state = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+    faltung.torch.accelerate(model)
+    assert type(pickle.loads(pickle.dumps(model))[0]) is type(model[0])
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    model(torch.randn(4, 3, 12, 12, device=where))
+    assert (calls, {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}) == ([1], state)
+    report = faltung.torch.accelerate(nn.Sequential(Odd(1, 1, 1), nn.Conv1d(1, 1, 1, dtype=torch.complex64)))
+    assert "0: Odd is a subclass" in str(report)
+    assert "complex64" in report.left["1"]
+
+
+def test_tune_stores_the_models_problems_and_changes_nothing(where):
+    model = nn.Sequential(nn.Conv2d(8, 8, 2), nn.BatchNorm2d(8)).to(where)
+    x, before = torch.randn(2, 8, 10, 10, device=where), copy.deepcopy(model.state_dict())
+    with pytest.raises(FaltungError, match="accelerate"):
+        faltung.torch.tune(model, x)
+    faltung.torch.accelerate(model)
+    rankings = faltung.torch.tune(model, x, seconds=0)
+    assert [str(ranking.problem.direction) for ranking in rankings] == ["fwd", "wrw"]
+    assert (len(perfdb.all_records()), model[0].weight.grad) == (2, None)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_mixed_types_are_named(where):
+    with pytest.raises(FaltungError, match=r"x is torch.float32 .* w is torch.float16"):
+        faltung.torch.conv1d(normal(where, 1, 2, 3), normal(where, 1, 2, 3).half())
+
+
+@cuda
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_tf32_switch_is_followed(allowed, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+    with caplog.at_level("INFO", "faltung.commands"):
+        faltung.torch.conv2d(normal("cuda", 2, 64, 8, 8), normal("cuda", 64, 64, 1, 1))
+    assert ("-M 0" in caplog.text) == allowed
+
+
+@cuda
+def test_graphs_and_streams_keep_their_own_tensors():
+    x, w = torch.randn(9, 64, 14, 14, device="cuda").half(), torch.randn(64, 64, 3, 3, device="cuda").half() / 24
+    faltung.torch.conv2d(x, w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = faltung.torch.conv2d(x, w)
+    settings.reload()
+    x.normal_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        unaligned = faltung.torch.conv2d(x.view(-1)[1:-12543].view(8, 64, 14, 14), w)
+    graph.replay()
+    torch.cuda.synchronize()
+    torch.testing.assert_close(y, F.conv2d(x, w), atol=4e-3, rtol=2e-3)
+    torch.testing.assert_close(
+        unaligned, F.conv2d(x.view(-1)[1:-12543].view(8, 64, 14, 14).clone(), w), atol=4e-3, rtol=2e-3
+    )
