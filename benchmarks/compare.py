@@ -15,7 +15,6 @@ from faltung.api.journal import Journal
 from faltung.driver import logs
 from faltung.problem import FLOAT32, INT8, Epilogue, Problem
 from faltung.problem.command import driver_command, layout_name, problem_from_flags
-from faltung.reference.data import sample_inputs
 from faltung.runtime import get_device
 
 WORKLOADS = Path(__file__).with_name("workloads")
@@ -159,7 +158,7 @@ def main(files: tuple[Path, ...], budget: float | None, state: Path | None, json
     # Last, since the profiler slows later launches.
     for key in done if how["peer_kernels"] and how["with_peer"] and not is_cpu else ():
         if "peer_kernels" not in journal.rows[key] and journal.seconds_left > 0:
-            names = peer.kernel_names(peer.call(work[key], sample_inputs(work[key]), "cuda"))
+            names = peer.kernel_names(peer.call(work[key], {}, "cuda"))
             journal.add(key, journal.rows[key] | {"peer_kernels": names})
     rows = [journal.rows[key] for key in done]
     click.echo("\n" + tabulate(summarise(rows), headers="keys", floatfmt=".2f"))

@@ -68,14 +68,14 @@ def graph_timer(calls: list[Callable[[], object]], count: int) -> Callable[[], f
         for i in range(count):
             results[i % len(calls)] = calls[i % len(calls)]()  # kept, so that the results rotate as ours do
 
-    def timer() -> float:
+    def timer(_kept: object = (calls, results)) -> float:  # the graph uses their memory
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         graph.replay()  # keeps the device busy while the next is queued
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / count if results and calls else 0.0
+        return float(start.elapsed_time(end)) / count
 
     return timer
 

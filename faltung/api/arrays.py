@@ -101,6 +101,10 @@ def check_within_buffer(name: str, view: View, data: Any) -> None:
         raise ArgumentError(f"The offset and strides of {name} reach outside its buffer of {data.size} bytes.")
 
 
+def _is_whole(data: Any) -> bool:
+    return isinstance(data, cl.MemoryObjectHolder) and not data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+
+
 def _stand_in(array: Any) -> tuple[object, Array]:
     """What owns a device array's memory, and a host array, never read, that lies as it does."""
     owner, address = array.base_data, 2**40 + array.offset
@@ -114,6 +118,9 @@ def _stand_in(array: Any) -> tuple[object, Array]:
 
 def check_no_overlap(out: Any, name: str, other: Any) -> None:
     if not isinstance(out, np.ndarray):
+        ours, theirs = out.base_data, other.base_data
+        if ours is None or theirs is None or (ours != theirs and _is_whole(ours) and _is_whole(theirs)):
+            return
         (owner, out), (other_owner, other) = _stand_in(out), _stand_in(other)
         if owner != other_owner:
             return

@@ -20,7 +20,7 @@ from faltung.plans import PACKED
 from faltung.problem import Problem
 from faltung.problem.dtypes import Array
 from faltung.runtime import Buffer, Device, Event, Executable, device_for_queue, get_device
-from faltung.runtime.device import driver_call
+from faltung.runtime.device import DriverError, driver_error
 
 Builder = Callable[[Mapping[str, View], Mapping[str, Any]], tuple[Problem, View]]
 KEYWORDS = frozenset(KeywordsWithBias.__annotations__)
@@ -124,8 +124,9 @@ class Call:
         if self.problem.result.overlaps_itself or (out is not None and 0 in self._strides_of(out)):
             raise ArgumentError(f"out has strides {getattr(out, 'strides', ())}, which put two elements in one place.")
         self._name, self._checks = self.problem.result.buffer, settings.current().check_numerics
-        self._inputs = [tensor.buffer for tensor in self.problem.inputs if tensor.buffer in job.arrays]
-        self._constants = {
+        kept = {name: array.buffer for name, array in job.arrays.items() if isinstance(array, Kept)}
+        self._inputs = [t.buffer for t in self.problem.inputs if t.buffer in job.arrays and t.buffer not in kept]
+        self._constants = kept | {
             tensor.buffer: self.device.upload(np.ones(1, tensor.dtype))
             for tensor in self.problem.operands
             if tensor.buffer not in job.arrays  # the image of a bias gradient
@@ -165,8 +166,7 @@ class Call:
 
     def _check_out(self, out: Any, given: Mapping[str, Any]) -> None:
         for name in self._inputs:
-            if type(given[name]) is not Kept:
-                arrays.check_no_overlap(out, name, given[name])
+            arrays.check_no_overlap(out, name, given[name])
 
     def on_host(self, given: Mapping[str, Any]) -> Array:
         device, out, buffers = self.device, given.get("out"), dict(self._constants)
@@ -176,11 +176,8 @@ class Call:
                 raise ArgumentError("out is read-only.")
             self._check_out(out, given)
         for name in self._inputs:
-            if type(array := given[name]) is Kept:
-                buffers[name] = array.buffer
-            else:
-                storage = self._flatten[name](array)
-                buffers[name] = device.wrap(storage, writable=False) if in_place else device.upload(storage)
+            storage = self._flatten[name](given[name])
+            buffers[name] = device.wrap(storage, writable=False) if in_place else device.upload(storage)
         if out is not None and self._writes_in_place:
             result, storage = out, self._flatten["out"](out)
         else:
@@ -210,14 +207,14 @@ class Call:
     def on_queue(self, given: Mapping[str, Any]) -> Any:
         out, buffers, wait_for, allocator = given.get("out"), dict(self._constants), [], None
         for name in self._inputs:
-            if type(array := given[name]) is Kept:
-                buffers[name] = array.buffer
-            else:
-                buffers[name], allocator = array.base_data, allocator or array.allocator
-                wait_for += array.events
+            array = given[name]
+            buffers[name], allocator = array.base_data, allocator or array.allocator
+            wait_for += array.events
         if out is None:
-            with driver_call("allocating the result"):
+            try:
                 out = self._new_result(allocator)
+            except DriverError as error:
+                raise driver_error(error, "allocating the result") from error
         else:
             self._check_out(out, given)
         buffers[self._name] = out.base_data

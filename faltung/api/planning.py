@@ -67,33 +67,36 @@ class Planned:
         self._operands = [name for name in job.arrays if name in ("x", "y")]
         self._needs_residual = "residual" in job.arrays
         self._calls: dict[object, Call] = {}
-        self._first = self._call_for({name: job.arrays[name] for name in job.arrays if name not in self._kept})
+        self._names, leader = ("residual", "out", *self._operands), job.arrays[self._operands[0]]
+        self._kind, self._context = type(leader), getattr(leader, "context", None)
+        given = {name: job.arrays[name] for name in self._names if name in job.arrays}
+        self._first = self._prepare(given)
+        self._calls[tuple(part for name in given for part in (name, calls.signature(given[name])))] = self._first
 
-    def _call_for(self, given: dict[str, Any]) -> Call:
+    def _prepare(self, given: dict[str, Any]) -> Call:
+        call = Call(replace(self._job, arrays={**given, **self._kept}))
+        call.keep_packed_weights()
+        return call
+
+    def _checked(self, name: str, array: Any) -> Any:
         job = self._job
-        for name, array in given.items():
-            if calls.is_device_array(array) != job.on_queue or (job.on_queue and array.context != job.device.context):
-                side = "pyopencl arrays of one context" if job.on_queue else "NumPy arrays"
-                raise DTypeError(f"The plan was made for {side}, but {name} is not one.")
-            given[name] = array if job.on_queue else arrays.as_host_array(name, array)
-        key = (*given, *map(calls.signature, given.values()))
-        if key not in self._calls:
-            call = Call(replace(job, arrays={**given, **self._kept}))
-            call.keep_packed_weights()
-            return calls.remember(self._calls, key, call)
-        return self._calls[key]
+        if calls.is_device_array(array) != job.on_queue or (job.on_queue and array.context != job.device.context):
+            side = "pyopencl arrays of one context" if job.on_queue else "NumPy arrays"
+            raise DTypeError(f"The plan was made for {side}, but {name} is not one.")
+        return array if job.on_queue else arrays.as_host_array(name, array)
 
     def __call__(self, *operands: AnyArray, residual: AnyArray = None, out: AnyArray = None) -> AnyArray:
         if len(operands) != len(self._operands) or (residual is None and self._needs_residual):
             residual_too = " and a residual" * self._needs_residual
             raise ArgumentError(f"The plan takes {len(self._operands)} operand(s){residual_too}. It holds the weights.")
-        given = dict(zip(self._operands, operands))  # noqa: B905  checked above
-        if residual is not None:
-            given["residual"] = residual
-        if out is not None:
-            given["out"] = out
-        call = self._call_for(given)
-        given |= self._kept
+        given, key = {}, []
+        for name, array in zip(self._names, (residual, out, *operands)):  # noqa: B905  checked above
+            if array is not None:
+                if type(array) is not self._kind or getattr(array, "context", None) is not self._context:
+                    array = self._checked(name, array)
+                given[name] = array
+                key += name, calls.signature(array)
+        call = self._calls.get(tuple(key)) or calls.remember(self._calls, tuple(key), self._prepare(given))
         return call.on_queue(given) if self._job.on_queue else call.on_host(given)
 
     @property

@@ -25,10 +25,10 @@ def _likely_choices(problem: Problem, device: DeviceInfo, tune: bool, immediate:
     choices = starting_choices(problem, device, applicable(Ranking(problem), device, None)[0])
     estimates = {choice: choice.estimate_ms(problem, device) for choice in choices}
     hopeful = [choice for choice in choices if not is_hopeless(estimates[choice], min(estimates.values()))]
-    if tune and choices:
-        favourite = min(choices, key=estimates.__getitem__).solver
-        most = min(settings.current().debug_tuning_iterations_max or worker_count(), worker_count())
-        hopeful += list(promising(favourite, problem, device))[:most]
+    most = min(settings.current().debug_tuning_iterations_max or worker_count(), worker_count())
+    for choice in choices if tune else ():
+        behind = estimates[choice] / min(estimates.values())
+        hopeful += list(promising(choice.solver, problem, device))[: int(most / behind**3)]
     return hopeful
 
 

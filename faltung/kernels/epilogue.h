@@ -42,7 +42,11 @@ INLINE Site site_add(Site a, Site b) {
 }
 
 #define REALS(value) ((reals_t)(REAL)(value))
+#if FAST_SIGMOID  // NVIDIA's approximations are off by a few parts in 2**24, which a 16-bit result does not show
+#define sigmoid_of(v) native_recip(REALS(1) + native_exp(-(v)))
+#else
 #define sigmoid_of(v) (REALS(1) / (REALS(1) + exp(-(v))))
+#endif
 #define activation_identity(v) (v)
 #define activation_relu(v) (v < REALS(0) ? REALS(0) : v)
 #define activation_leaky_relu(v) (v < REALS(0) ? v * ARGUMENT_0 : v)

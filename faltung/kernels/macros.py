@@ -80,6 +80,7 @@ def launch(
         "REAL": _real_type(problem, device),
         "SUM_TYPE": sum_type(problem.dtype).name,
         "HAS_PTX": "ptx" in device.features,
+        "FAST_SIGMOID": "ptx" in device.features and problem.result.dtype.itemsize == 2,
         "HAS_EPILOGUE": bool(epilogue.parts),
         "ACTIVATION": f"activation_{epilogue.activation}",
     }

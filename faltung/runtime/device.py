@@ -19,6 +19,7 @@ from faltung.problem.dtypes import Array
 
 Buffer = cl.Buffer
 Event = cl.Event
+DriverError = cl.Error
 
 POISON = 0xFF  # in every byte, NaN in each floating-point type
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)

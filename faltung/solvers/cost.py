@@ -21,6 +21,11 @@ def launch_ms(device: DeviceInfo) -> float:
     return 0.015 if device.is_cpu else 0.004
 
 
+def overlapped_ms(working_ms: float, moving_ms: float, overlap: float = 2) -> float:
+    """Between their sum, at an overlap of 1, and the larger of the two."""
+    return float((working_ms**overlap + moving_ms**overlap) ** (1 / overlap))
+
+
 def roofline_ms(problem: Problem, device: DeviceInfo, efficiency: float) -> float:
     """One launch that reaches this share of the plain fp32 peak."""
     arithmetic = problem.flops / (efficiency * unit_flops_per_ms(device) * device.compute_units)

@@ -9,7 +9,7 @@ from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms, unit_flops_per_ms
+from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most
 from faltung.solvers.space import Config, Space
@@ -168,7 +168,7 @@ class Depthwise(Solver):
         work *= device.vector_width / config.lanes if device.is_cpu else 1.25
         arithmetic = work * problem.flops / (unit_flops_per_ms(device) * device.compute_units)
         launches = 1 + (config.packs or to_weights)
-        return launches * launch_ms(device) + math.hypot(arithmetic, traffic_ms(problem.nbytes, device))
+        return launches * launch_ms(device) + overlapped_ms(arithmetic, traffic_ms(problem.nbytes, device))
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         workspace = Workspace(device)

@@ -10,7 +10,7 @@ from faltung.problem import BACKWARD_WEIGHTS, Problem
 from faltung.problem.tensor import CHANNEL, ITEM, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms, unit_flops_per_ms
+from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
 from faltung.solvers.patches import Tile, tile_for, tiles_in_space
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most
@@ -154,7 +154,7 @@ class Direct(Solver):
         assert tile is not None
         units = min(device.compute_units, _rounds(tile) / (1 if device.is_cpu else 2))
         arithmetic = 2 * (_rounds(tile) * _clocks(tile) + _storing_clocks(tile)) / unit_flops_per_ms(device) / units
-        return (1 + tile.to_weights) * launch_ms(device) + math.hypot(arithmetic, traffic_ms(problem.nbytes, device))
+        return (1 + tile.to_weights) * launch_ms(device) + overlapped_ms(arithmetic, traffic_ms(problem.nbytes, device))
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         tile, workspace = tile_for(problem, device, config), Workspace(device)

@@ -10,7 +10,7 @@ from faltung.problem import BFLOAT16, FLOAT16, Problem
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms
+from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.fragments import Tile, layer_of, tile_for
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most, feature, one_of
@@ -140,7 +140,7 @@ class PatchMma(Solver):
         )
         overlap = 1.2 + _resident(tile) / 3
         moving = traffic_ms(problem.nbytes, device)
-        return (1 + layer.to_weights) * launch_ms(device) + float((working**overlap + moving**overlap) ** (1 / overlap))
+        return (1 + layer.to_weights) * launch_ms(device) + overlapped_ms(working, moving, overlap)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         tile, workspace = tile_for(problem, device, config), Workspace(device)

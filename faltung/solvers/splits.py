@@ -7,7 +7,7 @@ from faltung.kernels.macros import ceil_div, even_size, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
-from faltung.solvers.cost import launch_ms, traffic_ms
+from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.product import Product, Tiling
 from faltung.solvers.workspace import Workspace
 
@@ -45,7 +45,9 @@ def schedule(product: Product, engine: Engine, device: DeviceInfo, free_bytes: i
         split_depth = round_up(ceil_div(depth, wanted), engine.tile_depth)
         splits = ceil_div(depth, split_depth)
         job_ms = engine.job_ms + engine.term_ms * split_depth * product.mean_depth / depth
-        time_ms = max(ceil_div(tiles * splits, engine.slots) * job_ms, traffic_ms(product.problem.nbytes, device))
+        time_ms = overlapped_ms(
+            ceil_div(tiles * splits, engine.slots) * job_ms, traffic_ms(product.problem.nbytes, device), 5
+        )
         if splits > 1:
             time_ms += launch_ms(device) + traffic_ms(1.5 * splits * partial_bytes, device)
         options.append(

@@ -56,11 +56,8 @@ def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Co
     copying = (4.8 if straddles else 2.8) * (config.rows + config.columns)
     storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
     longest = 2**26 if _flushes(problem) or problem.dtype == INT8 else LONGEST_TENSOR_SUM
-    slice_ms = (
-        max(multiplying, reading, copying, 300)
-        * clock_ms
-        * ((1.3 if config.consumers == 1 else 1.12) if _flushes(problem) else 1)
-    )
+    slice_ms = max(multiplying, reading, copying, 300) * clock_ms * (1.08 if _flushes(problem) else 1)
+    slice_ms *= 1.3 if config.rows >= product.extents[0] + 64 else 1  # the copy engine is slow to fill in zeros
     term_ms = slice_ms * _PAIRS[packing.planes] / line
     engine = Engine(config.rows, config.columns, line, term_ms, storing * clock_ms, device.compute_units, longest)
     return schedule(product, engine, device, packing.workspace.free_bytes)

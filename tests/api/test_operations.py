@@ -7,6 +7,7 @@ import pytest
 from support import python, torch_results
 
 import faltung
+from faltung import finder
 from faltung.problem import BFLOAT16
 
 RANDOM = np.random.default_rng(0)
@@ -214,3 +215,10 @@ def test_check_numerics_names_the_tensor(set_variables):
 
 def test_importing_touches_no_driver():
     assert python("import faltung, sys; print('pyopencl' in sys.modules)").stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_float32_is_accurate_at_extreme_sizes(size, device):
+    x, w = normal(2, 64, 10, 10) * np.float32(size), normal(64, 64, 3, 3)
+    for solution in finder.immediate(faltung.plan(x, w).problem, device.info).solutions:
+        assert_close(faltung.conv(x, w, solver=solution.solver) / np.float32(size), torch_results(x, w) / size, 5e-5)
