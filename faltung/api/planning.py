@@ -89,7 +89,7 @@ class Planned:
         if len(operands) != len(self._operands) or (residual is None and self._needs_residual):
             residual_too = " and a residual" * self._needs_residual
             raise ArgumentError(f"The plan takes {len(self._operands)} operand(s){residual_too}. It holds the weights.")
-        given, key = {}, []
+        given, key = {}, list[object]()
         for name, array in zip(self._names, (residual, out, *operands)):  # noqa: B905  checked above
             if array is not None:
                 if type(array) is not self._kind or getattr(array, "context", None) is not self._context:
