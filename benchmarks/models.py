@@ -43,7 +43,7 @@ def _convolution_ms(steps: Callable[[], float]) -> float:
     """The device time of the forward operator and of its whole backward node, bias included."""
     with torch.profiler.profile() as profile:
         steps()
-    wanted = ("aten::convolution", "ConvolutionBackward0", "faltung::convolution", "GeneratedBackwardFor_faltung")
+    wanted = ("aten::convolution", "ConvolutionBackward0", "FaltungConvolution")
     events = [e for e in profile.events() or () if e.name.startswith(wanted) and e.name != "aten::convolution_backward"]
     found = set(map(id, events))
     outermost = [event for event in events if id(event.cpu_parent) not in found]

@@ -50,7 +50,7 @@ def stored_ranking(problem: Problem, device: DeviceInfo, request: Request) -> Ra
 def starting_choices(problem: Problem, device: DeviceInfo, allowed: list[Solver]) -> list[Choice]:
     """For each solver, the configuration of the most trusted record, or else the best estimated."""
     choices: dict[Solver, Choice] = {}
-    for origin, record in perfdb.look_up(device, perfdb.problem_key(problem)):
+    for origin, record in lookup.records_for(problem, device):
         for solution in lookup.recorded(record, origin, Ranking(problem), device, allowed):
             choices.setdefault(solution.solver, solution.choice)
     return [choices.get(solver) or Choice(solver, solver.configs(problem, device)[0]) for solver in allowed]

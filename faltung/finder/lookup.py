@@ -1,11 +1,12 @@
 """Choosing without measuring: from a record if one serves, and else from the solvers' estimates."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from faltung import perfdb, settings
 from faltung.finder.ranking import Ranking, Solution, applicable
 from faltung.plans import DeviceInfo
-from faltung.problem import Problem
+from faltung.problem import Epilogue, Problem
 from faltung.solvers import Choice, Config, Solver, all_solvers, workspace_refusal
 
 # A layer that meets new image sizes keeps to the configurations that it has compiled, unless the estimate of another
@@ -28,6 +29,14 @@ def _within_workspace(choice: Choice, ranking: Ranking, device: DeviceInfo) -> i
     return plan.workspace_bytes
 
 
+def records_for(problem: Problem, device: DeviceInfo) -> Iterator[tuple[str, perfdb.Record]]:
+    """After the problem's own, those of the same convolution without its epilogue."""
+    yield from perfdb.look_up(device, perfdb.problem_key(problem))
+    if problem.epilogue.parts:
+        plain = perfdb.look_up(device, perfdb.problem_key(replace(problem, epilogue=Epilogue())))
+        yield from (("neighbour" if origin == "neighbour" else "hint", record) for origin, record in plain)
+
+
 def recorded(
     record: perfdb.Record, origin: str, ranking: Ranking, device: DeviceInfo, allowed: list[Solver]
 ) -> Iterator[Solution]:
@@ -43,7 +52,7 @@ def recorded(
             yield Solution(choice, entry.time_ms, workspace_bytes, source, tuned=entry.tuned)
 
 
-def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver], key: str) -> Iterator[Solution]:
+def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver]) -> Iterator[Solution]:
     problem = ranking.problem.canonical
 
     def estimate_ms(choice: Choice) -> float:
@@ -53,7 +62,7 @@ def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver], key:
     choices.sort(key=lambda choice: (choice.solver.is_last_resort, estimate_ms(choice)))
     if len(_in_use()) > _MAX_LAYERS:
         _in_use().clear()
-    used = _in_use().setdefault((device, perfdb.layer_of(key)), [])
+    used = _in_use().setdefault((device, perfdb.layer_of(perfdb.problem_key(ranking.problem))), [])
     known = [c for c in used if c.solver in allowed and c.config in c.solver.space_for(problem, device)]
     if known:
         closest = min(known, key=estimate_ms)
@@ -74,15 +83,14 @@ def candidates(ranking: Ranking, device: DeviceInfo, only: Solver | None = None)
         yield Solution(Choice(only or all_solvers()[-1], Config()), 0.0, 0, "estimate")
         return
     allowed, _ = applicable(ranking, device, only)
-    key = perfdb.problem_key(ranking.problem)
-    for origin, record in perfdb.look_up(device, key):
+    for origin, record in records_for(ranking.problem, device):
         names = {entry.solver for entry in record.entries}
         if record.full or names.issuperset(solver.name for solver in allowed):
             for solution in recorded(record, origin, ranking, device, allowed):
                 allowed.remove(solution.solver)
                 yield solution
     if allowed and settings.current().debug_conv_immed_fallback:
-        yield from _estimated(ranking, device, allowed, key)
+        yield from _estimated(ranking, device, allowed)
     elif allowed:
         switch = settings.spelling("debug_conv_immed_fallback")
         ranking.failures |= {solver.name: f"it has no record, and {switch} forbids a guess" for solver in allowed}

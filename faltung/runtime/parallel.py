@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from concurrent import futures
 
-import loky
 import pyopencl as cl
 
 from faltung import kernels, settings
@@ -38,6 +37,8 @@ def _compile(identity: tuple[str, str], text: str) -> bytes | None:
 
 
 def worker_count() -> int:
+    import loky  # slow to import, and plain calls do without
+
     return settings.current().compile_parallel_level or min(int(loky.cpu_count()), _MAX_WORKERS)
 
 
@@ -60,6 +61,8 @@ def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) ->
 
 def _compile_all(device: Device, texts: list[str], deadline: float) -> list[str]:
     """Returns the texts whose worker died."""
+    import loky
+
     pool = loky.get_reusable_executor(max_workers=worker_count(), timeout=_IDLE_SECONDS)
     jobs = {pool.submit(_compile, _identity(device.handle), text): text for text in texts}
     crashed = []

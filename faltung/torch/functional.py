@@ -47,7 +47,7 @@ def convolve(
     extra = _per_axis("output_padding", output_padding or 0, rank)
     geometry = (steps, *_padding(padding, w.shape[2:], steps, gaps), gaps, output_padding is not None, extra, groups)
     is_batched = x.dim() == rank + 2
-    y: torch.Tensor = operators.convolution(x if is_batched else x[None], w, bias, *geometry)
+    y = operators.convolve(x if is_batched else x[None], w, bias, *geometry)
     return y if is_batched else y[0]
 
 

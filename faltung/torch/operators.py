@@ -14,6 +14,8 @@ Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], boo
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, bool transposed, int[] output_padding, int groups"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
 _library = torch.library.Library("faltung", "DEF")  # type: ignore[no-untyped-call]
 for _schema in (
     f"convolution(Tensor x, Tensor w, Tensor? bias, {_GEOMETRY}) -> Tensor",
@@ -89,10 +91,24 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
+def _are_ordinary(*given: torch.Tensor | None) -> bool:
+    """Whether PyTorch's dispatcher has nothing to do for these tensors but to cost time."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    return all(
+        t is None or (type(t) in _ORDINARY and not (t.is_meta or t.is_neg() or t._is_zerotensor())) for t in given
+    )
+
+
 def _convolution_backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     (x, w), (of_x, of_w), wanted = ctx.saved_tensors, ctx.layouts, ctx.needs_input_grad
-    dx = data_gradient(dy, w, *of_x, *ctx.geometry) if wanted[0] else None
-    dw = weight_gradient(x, dy, *of_w, *ctx.geometry) if wanted[1] else None
+    is_direct = not torch.is_grad_enabled() and _are_ordinary(x, w, dy)
+    dx = (_data_gradient if is_direct else data_gradient)(dy, w, *of_x, *ctx.geometry) if wanted[0] else None
+    dw = (_weight_gradient if is_direct else weight_gradient)(x, dy, *of_w, *ctx.geometry) if wanted[1] else None
     return dx, dw, dy.sum([0, *range(2, dy.dim())]) if wanted[2] else None, *[None] * 7
 
 
@@ -106,6 +122,24 @@ def _weight_gradient_backward(ctx: Any, dw: torch.Tensor) -> tuple[torch.Tensor 
     (x, dy), wanted = ctx.saved_tensors, ctx.needs_input_grad
     of_x = data_gradient(dy, dw, *ctx.layouts[0], *ctx.geometry) if wanted[0] else None
     return of_x, convolution(x, dw, None, *ctx.geometry) if wanted[1] else None, *[None] * 9
+
+
+class FaltungConvolution(torch.autograd.Function):
+    """`convolution`, past the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        y = _convolution(*inputs)
+        _save(ctx, inputs, y)
+        return y
+
+    backward = staticmethod(_convolution_backward)
+
+
+def convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> torch.Tensor:
+    run: Any = FaltungConvolution.apply if _are_ordinary(x, w, bias) else convolution
+    y: torch.Tensor = run(x, w, bias, *geometry)
+    return y
 
 
 for _operator, _run, _fake, _backward in (

@@ -91,7 +91,7 @@ def _run_on_cuda(direction: Direction, tensors: Tensors, options: dict[str, Any]
         name: pointer - pointer % _ALIGNMENT_BYTES for name, pointer in zip(call.buffers, pointers, strict=True)
     }
     call.executable(
-        addresses, 0 if scratch is None else scratch.data_ptr(), torch.cuda.current_stream(where).cuda_stream
+        addresses, 0 if scratch is None else scratch.data_ptr(), torch._C._cuda_getCurrentRawStream(where.index)
     )
     for observe in observers:
         observe(call.problem, call.device)

@@ -59,6 +59,7 @@ def test_a_record_serves_its_neighbours_but_no_other_layout(device):
     best = finder.find(problem(SMALL), device, finder.Request()).best
     neighbour = finder.immediate(problem(f"{SMALL} -W 11"), device.info).best
     assert (neighbour.origin, neighbour.choice) == ("neighbour", best.choice)
+    assert finder.immediate(problem(f"{SMALL} -b 1"), device.info).best.origin == "hint"
     assert finder.immediate(problem(f"{SMALL} {NHWC}"), device.info).best.origin == "estimate"
     assert finder.immediate(problem(f"{SMALL} -W 1000"), device.info).best.origin == "estimate"
 
