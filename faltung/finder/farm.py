@@ -90,9 +90,12 @@ class _LocalWorker:
                 self._pool = self._start()
         raise DeviceError(f"The process that was tuning it died {len(culprits)} times.")
 
-    def close(self) -> None:
+    def __enter__(self) -> "_LocalWorker":
+        return self
+
+    def __exit__(self, interruption: object, *_: object) -> None:
         self._is_closed = True
-        self._pool.shutdown(wait=False, kill_workers=True)
+        self._pool.shutdown(wait=interruption is None, kill_workers=interruption is not None)
 
 
 Submit = Callable[[_Task], "futures.Future[tuple[perfdb.Record | None, str]]"]
@@ -109,7 +112,7 @@ def _local_lanes() -> Iterator[Lanes]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         threads = stack.enter_context(futures.ThreadPoolExecutor(len(indices)))
         submit: Callable[..., Any] = threads.submit
-        workers = [stack.enter_context(contextlib.closing(_LocalWorker(index, folder))) for index in indices]
+        workers = [stack.enter_context(_LocalWorker(index, folder)) for index in indices]
         yield [(_describe(i), functools.partial(submit, worker)) for i, worker in zip(indices, workers, strict=True)]
 
 
