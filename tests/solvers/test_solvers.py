@@ -79,6 +79,8 @@ def test_solver_matches_both_references(solver, problem, style, device, request)
     if style == "gpu_style" and not device.hardware.is_cpu:
         style = "native"
     info = replace(device.info, wide_indices=draw.random() < 0.15, **STYLES[style])
+    if info.is_cpu:  # NEON, AVX2 and AVX-512, whatever this machine has
+        info = replace(info, vector_width=draw.choice([4, 8, 16]))
     if refusals := solver.refusals(problem, info):
         pytest.skip(str(refusals[0]))
     choice = Choice(solver, draw.choice(solver.configs(problem, info)), pinned=draw.random() < 0.3)
