@@ -8,7 +8,8 @@ from faltung.finder import lookup
 from faltung.finder.ranking import Ranking, applicable
 from faltung.finder.search import DEFAULT_TUNING_SECONDS, Guard, Search
 from faltung.plans import DeviceInfo
-from faltung.problem import Problem
+from faltung.problem import INT8, Problem
+from faltung.reference.data import into_int8
 from faltung.reference.trial import Trial
 from faltung.runtime import Device
 from faltung.solvers import Choice, Solver
@@ -79,7 +80,10 @@ def measure(
     if not allowed:
         return ranking
     first_choices = starting_choices(problem, info, allowed)
-    search = Search(ranking, trial() if trial else Trial(problem, device), info, request.guard)
+    # The record serves all values of the scalars, and under the caller's, such as alpha 0, a wrong solver could pass.
+    to_int8 = problem.result.dtype == INT8 and not problem.epilogue.scale
+    tested = replace(problem, epilogue=problem.epilogue.with_plain_scalars(into_int8(problem) if to_int8 else 2.0))
+    search = Search(ranking, trial() if trial and tested == problem else Trial(tested, device), info, request.guard)
     search.survey(first_choices)
     try:
         if request.tune:

@@ -48,7 +48,7 @@ class Search:
 
     def __init__(self, ranking: Ranking, trial: Trial, device: DeviceInfo, guard: Guard) -> None:
         self._ranking, self._trial, self._device, self._guard = ranking, trial, device, guard
-        self._problem = ranking.problem.canonical
+        self._problem = trial.problem.canonical
         self._tried: set[Choice] = set()
 
     @property

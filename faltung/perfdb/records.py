@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, TextIO
 
 from faltung.errors import ArgumentError
-from faltung.problem import Epilogue, Problem, Tensor
+from faltung.problem import Problem, Tensor
 from faltung.problem.command import driver_command
 
 FORMAT = 1
@@ -24,9 +24,7 @@ def problem_key(problem: Problem) -> str:
         vector = _ALIGNMENT_BYTES // tensor.dtype.itemsize
         return replace(tensor, offset=tensor.offset - tensor.span.start // vector * vector)
 
-    given = problem.epilogue.viewed(near_start)
-    alpha = 1.0 if given.alpha == 1 else 2.0
-    epilogue = Epilogue(alpha, given.scale, given.bias, given.residual, activation=given.activation)
+    epilogue = problem.epilogue.viewed(near_start).with_plain_scalars()
     x, w, y = map(near_start, (problem.x, problem.w, problem.y))
     return driver_command(replace(problem, x=x, w=w, y=y, epilogue=epilogue))
 

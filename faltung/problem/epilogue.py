@@ -1,5 +1,6 @@
 """What happens to a sum before it is stored."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,8 @@ class Epilogue:
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise ArgumentError(f"activation is {self.activation!r}. Use one of {', '.join(ACTIVATIONS)}.")
+        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
+            raise ArgumentError(f"alpha is {self.alpha} and beta is {self.beta}, but both must be finite.")
         defaults, given = ACTIVATIONS[self.activation], self.activation_args
         if len(given) > len(defaults):
             raise ArgumentError(f"activation_args is {given}, but {self.activation} takes {len(defaults)} at most.")
@@ -61,6 +64,10 @@ class Epilogue:
         alpha = ["alpha"] if self.alpha != 1 else []
         activation = [self.activation] if self.activation != "identity" else []
         return (*alpha, *self.tensors, *activation)
+
+    def with_plain_scalars(self, alpha: float = 2.0) -> "Epilogue":
+        """The epilogue that takes the same kernels, with this alpha if it has one, and defaults for the rest."""
+        return replace(self, alpha=1.0 if self.alpha == 1 else alpha, beta=1.0, activation_args=())
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Epilogue":
         """The epilogue for a view of the result."""

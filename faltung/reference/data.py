@@ -27,13 +27,18 @@ def _storage(tensor: Tensor, rms: float, pool_length: int, generator: np.random.
     return np.resize(pool, count)
 
 
+def into_int8(problem: Problem) -> float:
+    """The factor that brings most sums of int8 test data into the range of int8."""
+    return 1 / (128 * math.sqrt(max(problem.terms, 1)))
+
+
 def sample_inputs(problem: Problem, seed: int = DEFAULT_SEED) -> dict[str, Array]:
     """The flat contents of each buffer that the problem reads. Integers cover the whole range of int8."""
     generator = np.random.default_rng(seed)
     terms = max(problem.terms, 1)
     sizes = dict.fromkeys(problem.operands, terms**-0.25)
-    if problem.epilogue.scale and is_integer(problem.dtype):  # brings most sums into the range of int8
-        sizes[problem.epilogue.scale] = 1 / (128 * math.sqrt(terms))
+    if problem.epilogue.scale and is_integer(problem.dtype):
+        sizes[problem.epilogue.scale] = into_int8(problem)
     return {
         tensor.buffer: _storage(tensor, sizes.get(tensor, 1.0), pool_length, generator)
         for tensor, pool_length in zip(problem.inputs, _POOL_LENGTHS, strict=False)

@@ -84,6 +84,7 @@ def test_commands_run(command, wanted):
         ("conv -U fp8", "Cast types"),
         ("convint8 -F 2", "forward only"),
         ("CBAInfer -F 0", "batch normalisation"),
+        ("conv --alpha nan", "must be finite"),
         ("conv -G 1", "needs -V 0"),
     ],
 )

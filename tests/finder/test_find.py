@@ -44,6 +44,14 @@ def test_an_nchw_only_solver_is_rejected_and_never_stored(shape, direction, plan
     assert finder.immediate(layer, device.info).best.choice == ranking.best.choice
 
 
+@pytest.mark.parametrize("scalars", ["--alpha 0", "--activation clipped_relu --activation_args 0"])
+def test_scalars_that_hide_the_sums_do_not_hide_a_wrong_solver(scalars, plant, device):
+    plant(Planted(nchw_only))
+    layer = problem(f"{SMALL} {NHWC} {scalars}")
+    assert finder.find(layer, device, finder.Request()).failures.keys() == {"nchw_only"}
+    assert "nchw_only" not in _stored_solvers()
+
+
 def test_a_second_find_reads_the_ranking_back(device, no_measuring):
     first = finder.find(problem(SMALL), device, finder.Request())
     assert {solution.origin for solution in first.solutions} == {"measured"}
