@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ class _LocalWorker:
         culprits: list[str] = []
         while len(culprits) < _MAX_CRASHES and not self._is_closed:
             self._diary.write_text("")
-            attempt = _Task(task.problem, task.seconds, task.registry, tuple(culprits), self._diary)
+            attempt = replace(task, culprits=tuple(culprits), diary=self._diary)
             try:
                 return self._pool.submit(_tune, attempt, self._index).result()  # type: ignore[no-any-return]
             except (loky.BrokenProcessPool, DeviceError) as error:  # a fault spoils a GPU's whole context

@@ -43,7 +43,7 @@ def stored_ranking(problem: Problem, device: DeviceInfo, request: Request) -> Ra
     ranking.solutions = [s for s in solutions if s.origin == "database" and s.tuned >= request.tune]
     untimed = {entry.solver for entry in record.entries if entry.time_ms is None}
     for solver in (solver for solver in allowed if solver.name in untimed):
-        ranking.skipped[solver.name] = Choice(solver, solver.configs(problem, device)[0]).estimate_ms(problem, device)
+        ranking.skipped[solver.name] = Choice.best_guess(solver, problem, device).estimate_ms(problem, device)
     answered = {*(solution.solver.name for solution in ranking.solutions), *ranking.skipped, *ranking.refusals}
     return ranking if ranking.solutions and all(solver.name in answered for solver in allowed) else None
 
@@ -54,7 +54,7 @@ def starting_choices(problem: Problem, device: DeviceInfo, allowed: list[Solver]
     for origin, record in lookup.records_for(problem, device):
         for solution in lookup.recorded(record, origin, Ranking(problem), device, allowed):
             choices.setdefault(solution.solver, solution.choice)
-    return [choices.get(solver) or Choice(solver, solver.configs(problem, device)[0]) for solver in allowed]
+    return [choices.get(solver) or Choice.best_guess(solver, problem, device) for solver in allowed]
 
 
 def _record(ranking: Ranking, device: DeviceInfo, first_choices: list[Choice], full: bool) -> perfdb.Record:

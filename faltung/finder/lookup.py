@@ -58,7 +58,7 @@ def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver]) -> I
     def estimate_ms(choice: Choice) -> float:
         return choice.estimate_ms(problem, device)
 
-    choices = [Choice(solver, solver.configs(problem, device)[0]) for solver in allowed]
+    choices = [Choice.best_guess(solver, problem, device) for solver in allowed]
     choices.sort(key=lambda choice: (choice.solver.is_last_resort, estimate_ms(choice)))
     if len(_in_use()) > _MAX_LAYERS:
         _in_use().clear()

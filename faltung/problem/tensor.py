@@ -105,6 +105,10 @@ class Tensor:
             walked.add(axis)
         return length, step, walked
 
+    def is_even(self, axes: Sequence[int]) -> bool:
+        """Whether a walk over these axes, fastest first, keeps one step to its end."""
+        return len(self.run(axes)[2]) == len(axes)
+
     def is_aligned(self, axes: Sequence[int], lanes: int) -> bool:
         """Whether a walk over these axes meets whole vectors of `lanes` elements, each at a multiple of that."""
         length, step, walked = self.run(axes)

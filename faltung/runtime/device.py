@@ -201,10 +201,6 @@ class Device:
             self._scratch[name] = self.allocate(nbytes), nbytes
         return self._scratch[name][0]
 
-    def release_scratch(self) -> None:
-        with self.lock:
-            self._scratch.clear()
-
     def finish(self) -> None:
         with driver_call("running kernels"):
             self.queue.finish()

@@ -72,6 +72,10 @@ class Choice:
     config: Config
     pinned: bool = False
 
+    @classmethod
+    def best_guess(cls, solver: Solver, problem: Problem, device: DeviceInfo) -> "Choice":
+        return cls(solver, solver.configs(problem, device)[0])
+
     def plan(self, problem: Problem, device: DeviceInfo) -> Plan:
         if not problem.result.size:
             return Plan(())

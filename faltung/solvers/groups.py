@@ -10,7 +10,7 @@ from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, dense_strides
 def can_merge_groups(problem: Problem) -> bool:
     """Whether each group's channels go on from the last one's."""
     fused = () if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.tensors.values()
-    return all(len(tensor.run((CHANNEL, GROUP))[2]) == 2 for tensor in (problem.x, problem.y, *fused))
+    return all(tensor.is_even((CHANNEL, GROUP)) for tensor in (problem.x, problem.y, *fused))
 
 
 def _merge(tensor: Tensor, count: int) -> Tensor:

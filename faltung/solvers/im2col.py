@@ -22,7 +22,7 @@ _TAP_ORDERS = {True: (CHANNEL, WIDTH, HEIGHT, DEPTH), False: (WIDTH, HEIGHT, DEP
 
 
 def _has_channels_last(w: Tensor) -> bool:
-    return len(w.run(_TAP_ORDERS[True])[2]) == 4
+    return w.is_even(_TAP_ORDERS[True])
 
 
 def _as_matrix(w: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def _along_rows(product: Product) -> Product | None:
     if (
         not is_pointwise
         or problem.dtype.itemsize != 2
-        or any(len(t.run(TAPS)[2]) < 3 for t in (problem.result, *problem.inputs))
+        or not all(t.is_even(TAPS) for t in (problem.result, *problem.inputs))
     ):
         return None
     flat = replace(problem, x=_flat(problem.x), y=_flat(problem.y), epilogue=problem.epilogue.viewed(_flat))
@@ -93,7 +93,7 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
             product = product.with_tensor(name, target)
     result = product.problem.result
     # A phase's pixels would each fill part of a sector.
-    is_turned = product.phases[2] > 1 and result.is_aligned(TAPS, 8) and len(result.run(TAPS)[2]) == 3
+    is_turned = product.phases[2] > 1 and result.is_aligned(TAPS, 8) and result.is_even(TAPS)
     if is_turned:
         turned = workspace.take(result.dtype, result.shape, _IMAGE_ORDER, pitch=8)
         product = replace(product, problem=product.problem.with_result(turned, product.problem.epilogue))
@@ -101,7 +101,7 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
 
 
 def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor, planes: int) -> Launch:
-    if len(source.run(TAPS)[2]) == 3:
+    if source.is_even(TAPS):
         source, target = _flat(source), _flat(target)
     merged = source.shape[GROUP] // target.shape[GROUP]
     fastest = [axis for axis in source.order if axis != CHANNEL][-1]

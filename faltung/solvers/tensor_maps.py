@@ -73,7 +73,7 @@ def is_mappable(name: str, view: Tensor, along_rows: bool = False) -> bool:
     others = [view.strides[axis] for axis in range(6) if axis != line and view.shape[axis] > 1]
     aligned = math.gcd(view.offset, *others) % pitch_of(view.dtype) == 0 and min(others, default=1) > 0
     merged = () if along_rows else {IMAGE: (CHANNEL, GROUP), WEIGHTS: TAPS, FEATURES: _PIXELS}[name]
-    return aligned and (view.strides[line] == 1 or view.shape[line] == 1) and len(view.run(merged)[2]) == len(merged)
+    return aligned and (view.strides[line] == 1 or view.shape[line] == 1) and view.is_even(merged)
 
 
 def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap:
