@@ -66,6 +66,7 @@ def _along_rows(product: Product) -> Product | None:
     is_pointwise = problem.x.spatial == problem.y.spatial and math.prod(problem.filter_size + problem.stride) == 1
     if (
         not is_pointwise
+        or any(problem.padding)
         or problem.dtype.itemsize != 2
         or not all(t.is_even(TAPS) for t in (problem.result, *problem.inputs))
     ):

@@ -10,6 +10,7 @@ from support import NHWC, problem, problems
 from faltung import ArgumentError, SettingError, finder, solvers
 from faltung.problem.command import driver_command
 from faltung.solvers import Choice, Refusal, Space, solver_named
+from faltung.solvers.packing import packing_for
 
 LAYER = "convfp16 -n 8 -c 64 -H 28 -W 28 -k 64 -p 1 -q 1"
 
@@ -108,3 +109,13 @@ def test_hopper_gets_wgmma_unless_portable():
 def test_hopper_kernels_assemble(each, tmp_path):
     for launch in finder.immediate(each, H100).best.choice.plan(each, H100).launches:
         assert "Performance Loss" not in assemble(launch, tmp_path)  # serialised wgmma, or setmaxnreg ignored
+
+
+def test_a_shifted_pointwise_layer_is_not_read_as_plain_rows():
+    def pixel_block(flags):
+        return packing_for(
+            problem(f"convfp16 -n 2 -c 64 -H 8 -W 16 -k 64 -y 1 -x 1 -m trans {flags}").canonical, H100
+        ).product.pixel_block
+
+    assert pixel_block("") == 64
+    assert pixel_block("-j 2 -X 1 -q 1 --pad_w_after 0") == 1  # as large as its input, but one column over
