@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def pytest_configure(config):
     markers = {family.name.lower(): "solvers of this family" for family in solvers.Family}
     markers |= {dtype.name: "operands of this type" for dtype in DTYPES}
     markers |= {"gpu": "needs a GPU", "cpu": "needs a CPU device", "big": "needs gigabytes, and --big"}
+    markers["nvidia"] = "NVIDIA's instructions, which a CPU emulates if there is clang-14"
     markers["sampled"] = "runs if it is in the --share"
     for name, meaning in markers.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
@@ -48,6 +50,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("big") and not item.config.getoption("--big"):
         pytest.skip("needs --big")
+    if item.get_closest_marker("nvidia") and get_device().hardware.is_cpu and not shutil.which("clang-14"):
+        pytest.skip("needs an NVIDIA GPU, or clang-14 and libclc-14")
     for kind in ("gpu", "cpu"):
         if item.get_closest_marker(kind) and get_device().hardware.is_cpu != (kind == "cpu"):
             pytest.skip(f"needs a {kind.upper()}")

@@ -1,5 +1,6 @@
 """What tests share: problems from commands, PyTorch as the oracle, and solvers with planted faults."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ NHWC = "-I NHWC -f NHWC -O NHWC"
 NDHWC = "-I NDHWC -f NDHWC -O NDHWC"
 
 
+@functools.cache
 def problems(command):
     return list(parse(command.split()).problems.values())
 

@@ -59,8 +59,8 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
                 EACH_TAP(s, first_tap) {
                     const sums_t weight = load_weights(weights + row + s * WEIGHTS_STRIDE_5, sizes);
                     UNROLL for (int i = 0; i < ITEM_W; i++) {
-                        sums_t *sum = &sums[i * PHASES_W + PHASE_OF_TAP(s)];
-                        *sum = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], weight, *sum);
+                        sums_t *sum = &sums[i * PHASES_W + PHASE_OF(W, s)];
+                        *sum = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], weight, *sum);
                     }
                 }
             }
@@ -104,7 +104,7 @@ KERNEL depthwise(global const operand_t *restrict image, global const operand_t 
             LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
             UNROLL for (int i = 0; i < ITEM_W; i++)
                 UNROLL for (int s = 0; s < TAP_BLOCK; s++)
-                    sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF_TAP(s)], gradients[i], sums[s]);
+                    sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], gradients[i], sums[s]);
         }
         if (++p == P) p = 0, q += ITEM_W;
         if (q >= Q) q = 0, o++;

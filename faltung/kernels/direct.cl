@@ -50,7 +50,7 @@ INLINE void accumulate(pixels_t totals[SUMS], Item item, local const sum_t *patc
             HOLD(taps, filters + (c * R + r * SKIP_H) * TAPS_PITCH, S * ITEM_K);
             UNROLL for (int s = 0; s < S; s++)
                 UNROLL for (int k = 0; k < ITEM_K; k++) {
-                    pixels_t *sum = &sums[s / PHASES_W % CHAINS][k * PHASES_W + PHASE_OF_TAP(s)];
+                    pixels_t *sum = &sums[s / PHASES_W % CHAINS][k * PHASES_W + PHASE_OF(W, s)];
                     *sum = MULTIPLY_ADD(UNDER_TAP(row, s), (pixels_t)taps[s * ITEM_K + k], *sum);
                 }
         }

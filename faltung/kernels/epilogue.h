@@ -43,7 +43,15 @@ INLINE Site site_add(Site a, Site b) {
 
 #define REALS(value) ((reals_t)(REAL)(value))
 #if FAST_SIGMOID  // NVIDIA's approximations are off by a few parts in 2**24, which a 16-bit result does not show
-#define sigmoid_of(v) native_recip(REALS(1) + native_exp(-(v)))
+INLINE reals_t sigmoid_of(reals_t v) {
+    float lanes[OUT_LANES];
+    VSTORE(OUT_LANES, v * -M_LOG2E_F, lanes);
+    UNROLL for (int i = 0; i < OUT_LANES; i++) {
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(lanes[i]));
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(1 + lanes[i]));
+    }
+    return VLOAD(OUT_LANES, lanes);
+}
 #else
 #define sigmoid_of(v) (REALS(1) / (REALS(1) + exp(-(v))))
 #endif
@@ -83,27 +91,55 @@ DEFINE_GATHER(gather_residual, RESIDUAL_TYPE, REAL, OUT_LANES)
          ? WIDEN(name##_TYPE, REAL, OUT_LANES, LOAD_ALIGNED(name##_TYPE, OUT_LANES, ELEMENT(name, part, site.part))) \
          : gather_##part(ELEMENT(name, part, site.part), step.part, count))
 
-// Stores the first `count` of the sums at `site`, `site + step`, and so on.
-INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t count, sums_t sums) {
+// The scale and the bias of a run. They vary only along the channels, so a kernel may keep them for many runs.
+typedef struct { reals_t scale, bias; } Channels;
+
+INLINE Channels channels_at(EPILOGUE_PARAMETERS, Site site, Site step, index_t count) {
+    Channels channels;
+    if (OUT_ALIGNED) count = OUT_LANES;
+#ifdef SCALE_TYPE
+    channels.scale = FUSED(SCALE, scale);
+#endif
+#ifdef BIAS_TYPE
+    channels.bias = FUSED(BIAS, bias);
+#endif
+    return channels;
+}
+
+INLINE reals_t as_reals(sums_t sums) {
+#if WIDENS_BY_BITS  // an int in the low word of 2**52 is exact, and converting one is four times slower than adding
+    const VECTOR(ulong, OUT_LANES) bits = CONVERT(ulong, OUT_LANES)(REINTERPRET(uint, OUT_LANES)(sums) ^ 0x80000000u);
+    return REINTERPRET(double, OUT_LANES)(bits | 0x4330000000000000ul) - (0x1p52 + 0x1p31);
+#else
+    return CONVERT(REAL, OUT_LANES)(sums);
+#endif
+}
+
+// The results for the first `count` of the sums, which belong at `site`, `site + step`, and so on.
+INLINE results_t results_of(EPILOGUE_PARAMETERS, Channels channels, Site site, Site step, index_t count, sums_t sums) {
     if (OUT_ALIGNED) count = OUT_LANES;
 #if HAS_EPILOGUE
-    reals_t v = CONVERT(REAL, OUT_LANES)(sums);
+    reals_t v = as_reals(sums);
 #ifdef ALPHA
     v *= ALPHA;
 #endif
 #ifdef SCALE_TYPE
-    v *= FUSED(SCALE, scale);
+    v *= channels.scale;
 #endif
 #ifdef BIAS_TYPE
-    v += FUSED(BIAS, bias);
+    v += channels.bias;
 #endif
 #ifdef RESIDUAL_TYPE
     v += FUSED(RESIDUAL, residual) * BETA;
 #endif
-    const results_t results = NARROW(OUT_TYPE, OUT_LANES, ACTIVATION(v));
+    return NARROW(OUT_TYPE, OUT_LANES, ACTIVATION(v));
 #else
-    const results_t results = NARROW(OUT_TYPE, OUT_LANES, sums);
+    return NARROW(OUT_TYPE, OUT_LANES, sums);
 #endif
+}
+
+INLINE void store_with(EPILOGUE_PARAMETERS, Channels channels, Site site, Site step, index_t count, sums_t sums) {
+    const results_t results = results_of(EPILOGUE_ARGUMENTS, channels, site, step, count, sums);
     global STORED(OUT_TYPE) *first = out + OUT_OFFSET + site.out;
     if (OUT_ALIGNED) {
         STORE_ALIGNED(OUT_TYPE, OUT_LANES, results, first);
@@ -115,6 +151,10 @@ INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t coun
         UNROLL for (int i = 0; i < OUT_LANES; i++)
             if (i < count) first[i * step.out] = lanes[i];
     }
+}
+
+INLINE void store_result(EPILOGUE_PARAMETERS, Site site, Site step, index_t count, sums_t sums) {
+    store_with(EPILOGUE_ARGUMENTS, channels_at(EPILOGUE_ARGUMENTS, site, step, count), site, step, count, sums);
 }
 
 #if OUT_LANES == 1

@@ -40,8 +40,8 @@ INLINE void stage(local uchar *patch, Shape shape, Source source, Corner at) {
         global const ushort *from = source.first + (inside ? position : 0);
         local uchar *to = patch + byte_in_patch(shape, d, h, w, channel);
         if (shape.is_aligned) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                         : : "r"(LOCAL_ADDRESS(to)), "l"((ulong)from), "r"(inside ? 16 : 0));
+            asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;"
+                         : : "r"(LOCAL_ADDRESS(to)), "l"((ulong)from), "n"(16), "r"(inside ? 16 : 0));
         } else {
             uint words[4] = {0};
             UNROLL for (int j = 0; j < min((int)run, source.channels); j++) {

@@ -75,12 +75,14 @@ def launch(
     fused = {name.upper(): tensor for name, tensor in epilogue.tensors.items()}
     tensors = {**reads, "OUT": problem.result, **fused}
     wide = device.wide_indices or _needs_wide_indices(problem, [*tensors.values()], max(reach, groups * group_size))
+    real, has_ptx = _real_type(problem, device), "ptx" in device.features
     all_defines: dict[str, int | str] = {
         "INDEX": "long" if wide else "int",
-        "REAL": _real_type(problem, device),
+        "REAL": real,
         "SUM_TYPE": sum_type(problem.dtype).name,
-        "HAS_PTX": "ptx" in device.features,
-        "FAST_SIGMOID": "ptx" in device.features and problem.result.dtype.itemsize == 2,
+        "HAS_PTX": has_ptx,
+        "FAST_SIGMOID": has_ptx and problem.result.dtype.itemsize == 2 and real == "float",
+        "WIDENS_BY_BITS": has_ptx and is_integer(problem.dtype) and real == "double",
         "HAS_EPILOGUE": bool(epilogue.parts),
         "ACTIVATION": f"activation_{epilogue.activation}",
     }

@@ -114,7 +114,7 @@ INLINE void stage(local sum_t *patch, Shape shape, Source source, Corner at) {
 #endif
 
 // The pixels of a held row of the image that tap s meets.
-#define UNDER_TAP(row, s) VLOAD(ITEM_W, row + REACH_OF_TAP(s) % STEP_W * HELD_PITCH + REACH_OF_TAP(s) / STEP_W)
+#define UNDER_TAP(row, s) VLOAD(ITEM_W, row + REACH_OF(W, s) % STEP_W * HELD_PITCH + REACH_OF(W, s) / STEP_W)
 
 // A work-group's items are shared out among its work-items: one each on a GPU, and all to one on a CPU.
 #define TURNS CEIL_DIV(ITEMS, GROUP_SIZE)

@@ -26,8 +26,9 @@ INLINE Window window_of(int phase, int phases, int taps, int pad, int dilation, 
     window_of(phase, PHASES_##axis, taps, PAD_##axis, DILATION_##axis, SKIP_##axis, INVERSE_##axis)
 #define TAP_STEP(axis) (BACKWARD ? -(DILATION_##axis / (PHASES_##axis / SKIP_##axis)) : DILATION_##axis)
 
-// For kernels that unroll the taps of a row: the phase that tap s reaches, and the column at which it meets the
-// image for pixel 0, counted from CORNER_W.
-#define PHASE_OF_TAP(s) ((((s) * DILATION_W - PAD_W) % PHASES_W + PHASES_W) % PHASES_W)
-#define REACH_OF_TAP(s) \
-    ((BACKWARD ? (PHASE_OF_TAP(s) + PAD_W - (s) * DILATION_W) / PHASES_W : (s) * DILATION_W - PAD_W) - CORNER_W)
+// For kernels that unroll the taps of an axis: the phase that a tap reaches, and where it meets the image for pixel 0,
+// counted from CORNER.
+#define MODULO(a, b) (((a) % (b) + (b)) % (b))
+#define PHASE_OF(axis, tap) MODULO((tap) * DILATION_##axis - PAD_##axis, PHASES_##axis)
+#define REACH(shift, phases) (BACKWARD ? (MODULO(shift, phases) - (shift)) / (phases) : (shift))
+#define REACH_OF(axis, tap) (REACH((tap) * DILATION_##axis - PAD_##axis, PHASES_##axis) - CORNER_##axis)

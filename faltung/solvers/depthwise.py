@@ -19,12 +19,21 @@ from faltung.solvers.workspace import Workspace
 _GROUP_SIZE = 128
 _MOST_TAPS, _MOST_COLUMNS = 15, 160  # of one row, in registers at a time
 _GPU_ITEMS, _CPU_SPLIT_BYTES = 1536, 2**18  # in each compute unit; of the tensors, for one split
-_CHANNELS_LAST = (ITEM, CHANNEL, *SPATIAL, GROUP)
+CHANNELS_LAST = (ITEM, CHANNEL, *SPATIAL, GROUP)
 
 
 def _channels_are_adjacent(problem: Problem, _: DeviceInfo) -> Refusal | None:
     strides = (problem.x.strides[GROUP], problem.y.strides[GROUP])
     return None if strides == (1, 1) else Refusal("strides of x and y between groups", (1, 1), strides, "channels last")
+
+
+DEPTHWISE_WITH_CHANNELS_LAST = (
+    at_most("channels in a group", lambda problem: problem.w.shape[CHANNEL], 1),
+    at_most("filters in a group", lambda problem: problem.w.shape[ITEM], 1),
+    at_least("batch", lambda problem: problem.batch, 1),
+    _channels_are_adjacent,
+    at_most("stride", lambda problem: max(problem.stride), 4),
+)
 
 
 def _tap_block(product: Product) -> int:
@@ -83,7 +92,7 @@ def _image_launches(problem: Problem, device: DeviceInfo, config: Config, worksp
     product, launches, dtype = product_of(problem), [], sum_type(problem.dtype)
     weights = product.tensors[WEIGHTS]
     if config.packs and weights.size * dtype.itemsize <= workspace.free_bytes:
-        packed = workspace.take(dtype, weights.shape, _CHANNELS_LAST, packed=True)
+        packed = workspace.take(dtype, weights.shape, CHANNELS_LAST, packed=True)
         launches.append(add_splits(problem.with_result(packed, Epilogue()), device, weights, 1))
         weights = packed
     (vectors, blocks), width = _spread(problem, device, config), product.grid[2]
@@ -114,7 +123,7 @@ def _weight_launches(problem: Problem, device: DeviceInfo, config: Config, works
         device,
         workspace,
         splits,
-        _CHANNELS_LAST,
+        CHANNELS_LAST,
         lambda part: [_launch(part, device, config, other, items * splits, defines={}, sizes=sizes)],
     )
 
@@ -124,11 +133,7 @@ class Depthwise(Solver):
 
     name, id, family = "depthwise", 1006, Family.DIRECT
     requires = (
-        at_most("channels in a group", lambda problem: problem.w.shape[CHANNEL], 1),
-        at_most("filters in a group", lambda problem: problem.w.shape[ITEM], 1),
-        at_least("batch", lambda problem: problem.batch, 1),
-        _channels_are_adjacent,
-        at_most("stride", lambda problem: max(problem.stride), 4),
+        *DEPTHWISE_WITH_CHANNELS_LAST,
         at_most("taps", lambda problem: math.prod(problem.filter_size), LONGEST_SERIAL_SUM),
         at_most("columns under a tile", lambda problem: _columns(product_of(problem), 4), _MOST_COLUMNS),
     )

@@ -7,6 +7,7 @@ from faltung.errors import ArgumentError, DTypeError, SettingError
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from faltung.solvers.base import Solver
 from faltung.solvers.depthwise import Depthwise
+from faltung.solvers.depthwise_strips import DepthwiseStrips
 from faltung.solvers.direct import Direct
 from faltung.solvers.im2col import Im2col
 from faltung.solvers.implicit_gemm import ImplicitGemm
@@ -31,6 +32,7 @@ _solvers: list[Solver] = [
     Depthwise(),
     Direct(),
     PatchMma(),
+    DepthwiseStrips(),
 ]
 _BUILT_IN = len(_solvers)
 

@@ -67,6 +67,13 @@ def feature(name: str, why: str = "") -> Requirement:
     return check
 
 
+def kind_of_device(is_cpu: bool, why: str = "") -> Requirement:
+    def check(_: Problem, device: DeviceInfo) -> Refusal | None:
+        return None if device.is_cpu == is_cpu else Refusal("device", "a CPU" if is_cpu else "a GPU", device.name, why)
+
+    return check
+
+
 def float64_where_needed(problem: Problem, device: DeviceInfo) -> Refusal | None:
     """Every solver needs this."""
     types = [tensor.dtype for tensor in (problem.result, *problem.inputs)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hopper import H100
+from nvidia_gpus import H100
 from support import NHWC, Planted, nchw_only, problem, problems
 
 import faltung

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hopper import H100
+from nvidia_gpus import H100
 from support import NHWC, ROOT, problem, python
 
 from faltung import ArgumentError, StorageError, finder, perfdb, settings

@@ -1,10 +1,9 @@
 """What solvers promise without a device."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
-from hopper import H100, assemble
+from nvidia_gpus import H100
 from support import NHWC, problem, problems
 
 from faltung import ArgumentError, SettingError, finder, solvers
@@ -100,15 +99,6 @@ def test_hopper_gets_wgmma_unless_portable():
     layer = problem(f"{LAYER} {NHWC}")
     assert finder.immediate(layer, H100).best.solver.name == "implicit_gemm_wgmma"
     assert "implicit_gemm_wgmma" in finder.immediate(layer, replace(H100, features=frozenset())).refusals
-
-
-@pytest.mark.skipif(not (shutil.which("ptxas") and shutil.which("clang-14")), reason="needs clang-14 and ptxas")
-@pytest.mark.parametrize(
-    "each", problems(f"{LAYER} {NHWC} -u 2 -v 2") + problems(f"{LAYER} -b 1 -F 1"), ids=driver_command
-)
-def test_hopper_kernels_assemble(each, tmp_path):
-    for launch in finder.immediate(each, H100).best.choice.plan(each, H100).launches:
-        assert "Performance Loss" not in assemble(launch, tmp_path)  # serialised wgmma, or setmaxnreg ignored
 
 
 def test_a_shifted_pointwise_layer_is_not_read_as_plain_rows():

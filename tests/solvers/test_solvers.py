@@ -4,11 +4,14 @@ import random
 from dataclasses import replace
 
 import pytest
-from hopper import H100
-from support import NDHWC, NHWC, problems, run_plan
+from nvidia_gpus import A100, H100
+from nvidia_gpus.emulator import Emulated
+from support import NDHWC, NHWC, problems
 
 from faltung.problem.command import driver_command
 from faltung.reference.guards import stray_accesses
+from faltung.reference.trial import Trial
+from faltung.runtime import Executable
 from faltung.solvers import Choice, all_solvers, workspace_refusal
 
 EDGES = {
@@ -48,7 +51,21 @@ EDGES = {
 }
 TYPES = {"": "float32", "fp16": "float16", "bfp16": "bfloat16", "int8": "int8", "fp64": "float64"}
 # A CPU runs the kernels for GPUs too, so that they are tested where there is none.
-STYLES = {"native": {}, "gpu_style": dict(is_cpu=False, local_bytes=48 * 1024, max_group_size=1024, compute_units=8)}
+STYLES = {
+    "cpu": replace(H100, is_cpu=True, vector_width=8, local_bytes=2**18, features=frozenset()),
+    "gpu": replace(H100, compute_units=8, features=frozenset()),
+    "ampere": replace(A100, compute_units=3),
+    "hopper": replace(H100, compute_units=3),
+}
+
+
+def _takes(solver, problem, style):
+    """NVIDIA's instructions are emulated for the solvers that cannot do without them."""
+
+    def meets(device):
+        return not any(check(problem.canonical, device) for check in solver.requires)
+
+    return meets(STYLES[style]) and not (STYLES[style].features and meets(STYLES["gpu"]))
 
 
 def _cases():
@@ -61,13 +78,13 @@ def _cases():
             for style in STYLES:
                 for direction in 1, 2, 4:
                     random.Random(f"{solver.name} {edge} {style} {direction}").shuffle(variants)
-                    device = replace(H100, is_cpu=style == "native", vector_width=8, local_bytes=2**18)
                     for suffix, layout in (v for v in variants if v[0] != "int8" or direction == 1):
                         (problem,) = problems(f"conv{suffix} {flags} {layout} -F {direction}")
-                        if not solver.refusals(problem, device):
+                        if _takes(solver, problem, style):
                             marks = [getattr(pytest.mark, name) for name in (solver.family.name.lower(), TYPES[suffix])]
                             name = f"{solver.name}-{edge}-{problem.direction}-{style}"
                             taken.add(edge)
+                            marks += [pytest.mark.nvidia] * bool(STYLES[style].features)
                             yield pytest.param(solver, problem, style, id=name, marks=[*marks, pytest.mark.sampled])
                             break
     assert taken == set(EDGES), "no solver takes some edge"
@@ -76,9 +93,13 @@ def _cases():
 @pytest.mark.parametrize(("solver", "problem", "style"), list(_cases()))
 def test_solver_matches_both_references(solver, problem, style, device, request):
     draw = random.Random(request.node.name + str(request.config.getoption("--seed")))
-    if style == "gpu_style" and not device.hardware.is_cpu:
-        style = "native"
-    info = replace(device.info, wide_indices=draw.random() < 0.15, **STYLES[style])
+    info, styled = device.info, STYLES[style]
+    is_emulated = bool(info.is_cpu and styled.features)
+    if info.is_cpu and not styled.is_cpu:
+        info = styled
+    elif style == "ampere":
+        info = replace(info, features=info.features & styled.features)
+    info = replace(info, wide_indices=draw.random() < 0.15)
     if info.is_cpu:  # NEON, AVX2 and AVX-512, whatever this machine has
         info = replace(info, vector_width=draw.choice([4, 8, 16]))
     if refusals := solver.refusals(problem, info):
@@ -88,7 +109,8 @@ def test_solver_matches_both_references(solver, problem, style, device, request)
     plan = choice.plan(problem, limited)
     if workspace_refusal(plan, limited):
         plan = choice.plan(problem, info)
-    trial, executable = run_plan(problem, plan, device)
+    trial, executable = Trial(problem, device), (Emulated if is_emulated else Executable)(device, plan)
+    trial.run(executable)
     rerun = f"faltung {driver_command(problem)} with {choice}"
     assert trial.cpu_reference.any(), "an all-zero reference proves nothing"
     assert (verdict := trial.against_cpu_reference()).passed, f"{rerun}: {verdict}"

@@ -1,0 +1,33 @@
+"""Debian's clang and libclc turn a kernel into PTX, and NVIDIA's ptxas checks every instruction."""
+
+import re
+import subprocess
+from importlib import metadata
+
+from faltung import kernels
+from faltung.runtime import nvidia
+
+
+def compile_for_nvidia(text, *options):
+    clang = "clang-14 -x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_80 -Dasm=__asm__ -w -ferror-limit=2 -S - -o -"
+    library = "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
+    return run([*clang.split(), *library.split(), *options], text).stdout
+
+
+def run(command, text=None):
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def assemble(launch, folder, target="sm_90a"):
+    """What ptxas reports on the launch's program."""
+    text = kernels.program_text(launch)
+    ptx = re.sub(r"\.version \S+", ".version 8.5", compile_for_nvidia(text, "-O3"))
+    ptx = re.sub(r"(\.entry [^)]*\))", rf"\1\n.reqntid {launch.group_size}, 1, 1", ptx).encode()
+    if target == "sm_90a":
+        ptx = nvidia.retarget(ptx) if nvidia.is_hidden_in(text) else ptx.replace(b"sm_80", b"sm_90a")
+    (folder / "kernel.ptx").write_bytes(ptx)
+    ptxas = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+    options = [f"-arch={target}", *(f"-maxrregcount={count}" for count in nvidia.register_limits(text))]
+    return run([ptxas, "-v", *options, folder / "kernel.ptx", "-o", folder / "kernel.cubin"]).stderr
