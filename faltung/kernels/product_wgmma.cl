@@ -6,8 +6,8 @@
 //        -(wgmma)-> registers -(shuffles, store_result)-> global. Copies run ahead into the next job.
 // Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, plane, g).
 //        A 1x1 layer with its channels first has lines along rows instead: (w, channel, n, g).
-// Planes float32 operands come as sums of bfloat16 planes, stacked along n and g. Each slice then stands for the
-//        PAIRS products of planes that are large enough to matter.
+// Planes float32 operands come as sums of bfloat16 planes, stacked along n and g. Each takes a stage: the largest, and
+//        then the others from the smallest up. Only the products that are large enough to matter are formed.
 //
 // Invariants
 //   - The copy engine yields 0 outside a tensor, so the main loop has no edge cases.
@@ -19,8 +19,7 @@
 #define A_BYTES (TILE_ROWS * LINE_BYTES)
 #define STAGE_BYTES (A_BYTES + TILE_COLUMNS * LINE_BYTES)
 #define SUMS (TILE_COLUMNS / 2)
-#define A_PLANES 0x102010  // a digit for each pair, the largest product last
-#define B_PLANES 0x120100
+#define PLANE_AT(turn) ((PLANES - (turn)) % PLANES)
 
 typedef VECTOR(sum_t, 8) octet_t;
 typedef struct { uint memory, stage, parity; } Ring;
@@ -36,7 +35,8 @@ INLINE void copy_image(Copy copy, bool along_depth, Indices at, Part part, const
     const Digits pixel = pixel_digits(sizes, at.pixel);
     const Digits tap = tap_in_image(sizes, part, tap_digits(sizes, part, at.tap));
     const int3 corner = {CORNER_D, CORNER_H, CORNER_W};
-    copy_patches(copy, MAP_RANK, at.plane * N + pixel.lead, part.group * C + tap.lead,
+    const int n = (STACKS_GROUPS ? at.plane * G + part.group : at.plane) * N + pixel.lead;
+    copy_patches(copy, MAP_RANK, n, STACKS_GROUPS ? tap.lead : part.group * C + tap.lead,
                  corner + (int3)(pixel.d * STEP_D, pixel.h * STEP_H, pixel.w * STEP_W), (int3)(tap.d, tap.h, tap.w) - corner);
 }
 
@@ -70,13 +70,13 @@ INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
         ROLLED for (index_t term = job.first; term < job.last; term += LINE)
-            ROLLED for (int pair = PAIRS - 1; pair >= 0; pair--) {
+            ROLLED for (int turn = 0; turn < PLANES; turn++) {
                 const Copy a = {slice_of(ring), filled(ring, ring.stage), maps};
                 const Copy b = {a.to + A_BYTES, a.barrier, maps + MAP_BYTES};
                 barrier_wait(emptied(ring, ring.stage), ring.parity ^ 1);
                 barrier_expect(a.barrier, STAGE_BYTES);
-                COPY_OPERAND(A, a, ROW, job.row, TILE_ROWS, term, A_PLANES >> 4 * pair & 3)
-                COPY_OPERAND(B, b, COLUMN, job.column, TILE_COLUMNS, term, B_PLANES >> 4 * pair & 3)
+                COPY_OPERAND(A, a, ROW, job.row, TILE_ROWS, term, PLANE_AT(turn))
+                COPY_OPERAND(B, b, COLUMN, job.column, TILE_COLUMNS, term, PLANE_AT(turn))
                 advance(&ring);
             }
     }
@@ -88,25 +88,36 @@ INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
 #define EACH_INSTRUCTION(i, j) \
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) UNROLL for (int j = 0; j < TILE_COLUMNS; j += WGMMA_COLUMNS)
 
-// The sums over the next `steps` slices of the ring.
+INLINE void add_product(sum_t sums[ROW_BLOCKS][SUMS], Ring of_a, Ring of_b, uint warpgroup) {
+    const uint a = slice_of(of_a) + warpgroup * ROW_BLOCKS * BLOCK_BYTES, b = slice_of(of_b) + A_BYTES;
+    UNROLL for (int quarter = 0; quarter < 4; quarter++)
+        EACH_INSTRUCTION(i, j)
+            WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, quarter), operand_at(b, B_ALONG_DEPTH, j, quarter),
+                  A_ALONG_DEPTH, B_ALONG_DEPTH);
+}
+
+// The sums over the next `steps` slices of the ring. A stage is given back once the products after its own have begun.
 INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint warpgroup) {
     const bool speaks_for_warp = get_local_id(0) % 32 == 0;
     uint previous = 0;
     EACH_SUM(i, j) sums[i][j] = 0;
     EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
     ROLLED for (int step = 0; step < steps; step++) {
-        const uint a = slice_of(*ring) + warpgroup * ROW_BLOCKS * BLOCK_BYTES, b = slice_of(*ring) + A_BYTES;
+        const Ring largest = *ring;
         barrier_wait(filled(*ring, ring->stage), ring->parity);
-        WGMMA_BEGIN();
-        UNROLL for (int quarter = 0; quarter < 4; quarter++)
-            EACH_INSTRUCTION(i, j)
-                WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, quarter), operand_at(b, B_ALONG_DEPTH, j, quarter),
-                      A_ALONG_DEPTH, B_ALONG_DEPTH);
-        WGMMA_COMMIT();
-        WGMMA_WAIT(1);
-        if (step && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
-        previous = ring->stage;
         advance(ring);
+        UNROLL for (int turn = 1; turn <= PLANES; turn++) {
+            const Ring current = turn < PLANES ? *ring : largest;
+            if (turn < PLANES) barrier_wait(filled(*ring, ring->stage), ring->parity), advance(ring);
+            WGMMA_BEGIN();
+            if (PLANES == 3 && turn == 2) add_product(sums, current, current, warpgroup);
+            if (turn < PLANES) add_product(sums, largest, current, warpgroup);
+            add_product(sums, current, largest, warpgroup);
+            WGMMA_COMMIT();
+            WGMMA_WAIT(1);
+            if ((step || turn > 1) && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
+            previous = current.stage;
+        }
     }
     WGMMA_WAIT(0);
     EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
@@ -145,6 +156,9 @@ INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row,
     UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8 + lane / 4);
     UNROLL for (int j = 0; j < TILE_COLUMNS; j += 32) {
         const Target column = column_target(sizes, job, job.column + j + lane % 4 * 8);
+        Channels channels;
+        if (COLUMNS_ARE_CHANNELS && column.count)
+            channels = channels_at(EPILOGUE_ARGUMENTS, site_add(rows[0].site, column.site), COLUMN_STEP(job), 8);
         UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
             const Site site = site_add(rows[i].site, column.site);
             octet_t run = pairs_of(sums, i, j);
@@ -154,7 +168,9 @@ INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row,
 #else
             run.even = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.even)));
             run.odd = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.odd)));
-            if (rows[i].count && column.count) store_result(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), 8, run);
+            if (!rows[i].count || !column.count) continue;
+            if (!COLUMNS_ARE_CHANNELS) channels = channels_at(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), 8);
+            store_with(EPILOGUE_ARGUMENTS, channels, site, COLUMN_STEP(job), 8, run);
 #endif
         }
     }
@@ -188,7 +204,7 @@ INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row,
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
-        const int steps = CEIL_DIV(job.last - job.first, LINE) * PAIRS;
+        const int steps = CEIL_DIV(job.last - job.first, LINE);
         sum_t totals[ROW_BLOCKS][SUMS];
 #if FLUSH_STEPS
         EACH_SUM(i, j) totals[i][j] = 0;

@@ -3,26 +3,18 @@
 // Tile    A work-item turns a block of 8 channels by LANES elements of the source's fastest axis. SHARERS neighbouring
 //         work-items take neighbouring channels, so that both reads and writes fill whole sectors.
 // Groups  Weights may be merged, MERGED groups into one, whose filters are 0 for the other groups' channels.
-// Planes  float32 is split into PLANES tensors of bfloat16, PLANE_STRIDE apart. Three add up to it exactly.
+#include "planes.h"
 #include "walk.h"
 
 #define LANES OUT_LANES
 
 typedef STORED(SOURCE_TYPE) element_t;
 
-INLINE void store_channels(global STORED(OUT_TYPE) *first, const element_t channels[8], const Sizes sizes) {
-#if PLANES == 1
-    STORE_ALIGNED(OUT_TYPE, 8, vload8(0, channels), first);
+#if PLANES > 1
+DEFINE_PLANE_STORE(store_channels, 8)
 #else
-    const float largest = as_float(0x7f7f0000);  // rounding more than this would give infinity
-    float8 rest = vload8(0, channels);
-    UNROLL for (int plane = 0; plane < PLANES; plane++) {
-        const ushort8 part = NARROW(bfloat16, 8, fabs(rest) > largest ? copysign((float8)largest, rest) : rest);
-        STORE_ALIGNED(bfloat16, 8, plane == PLANES - 1 ? NARROW(bfloat16, 8, rest) : part, first + plane * PLANE_STRIDE);
-        rest -= WIDEN(bfloat16, float, 8, part);
-    }
+#define store_channels(channels, first, sizes) STORE_ALIGNED(OUT_TYPE, 8, channels, first)
 #endif
-}
 
 KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
     Run run = run_at(sizes, work_item() / SHARERS, LANES);
@@ -36,7 +28,7 @@ KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
 #if SOURCE_ALIGNED  // its channels are last already
     element_t whole[8];
     vstore8(LOAD_ALIGNED(SOURCE_TYPE, 8, source + RUN_POSITION(SOURCE, from)), 0, whole);
-    store_channels(out + RUN_POSITION(OUT, run), whole, sizes);
+    store_channels(vload8(0, whole), out + RUN_POSITION(OUT, run), sizes);
 #else
     element_t block[8][LANES];
     UNROLL for (int c = 0; c < 8; c++) {
@@ -48,7 +40,7 @@ KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
     UNROLL for (int i = 0; i < LANES; i++) {
         element_t channels[8];
         UNROLL for (int c = 0; c < 8; c++) channels[c] = block[c][i];
-        store_channels(out + (RUN_POSITION(OUT, run) + i * STRIDE(OUT, AXIS_5)), channels, sizes);
+        store_channels(vload8(0, channels), out + (RUN_POSITION(OUT, run) + i * STRIDE(OUT, AXIS_5)), sizes);
     }
 #endif
 }

@@ -20,8 +20,10 @@ INLINE Run run_at(const Sizes sizes, index_t number, int length) {
 
 #define RUN_POSITION(name, run) POSITION(name, run.at[0], run.at[1], run.at[2], run.at[3], run.at[4], run.at[5])
 
-INLINE void store_run(EPILOGUE_PARAMETERS, Run run, sums_t sums) {
+INLINE void store_run_along(EPILOGUE_PARAMETERS, Run run, int axis, sums_t sums) {
     const Site site = site_at(sizes, run.at[0], run.at[1], run.at[2], run.at[3], run.at[4], run.at[5]);
-    const Site step = site_at(sizes, AXIS_5 == 0, AXIS_5 == 1, AXIS_5 == 2, AXIS_5 == 3, AXIS_5 == 4, AXIS_5 == 5);
+    const Site step = site_at(sizes, axis == 0, axis == 1, axis == 2, axis == 3, axis == 4, axis == 5);
     if (run.count) store_result(EPILOGUE_ARGUMENTS, site, step, run.count, sums);
 }
+
+INLINE void store_run(EPILOGUE_PARAMETERS, Run run, sums_t sums) { store_run_along(EPILOGUE_ARGUMENTS, run, AXIS_5, sums); }

@@ -1,52 +1,75 @@
-// Winograd's three transforms. Each is to = MATRIX * from * MATRIX transposed, on a square of FROM x FROM values.
+// Winograd's transforms. Each is to = MATRIX_H * from * MATRIX_W transposed, from FROM_H x FROM_W values to TO_H x TO_W.
 //
-// Tile     A work-item owns one square for each of OUT_LANES neighbours along the walk's fastest axis.
-// Squares  In a tensor of images, square (h, w) starts at (h * STEP - PAD_H, w * STEP - PAD_W), and is 0 outside the
-//          borders. In a tensor of points, its values lie along the group axis, G apart.
+// Tile     A work-item owns one block for each of OUT_LANES neighbours along the axis ALONG. SHARERS neighbouring
+//          work-items take neighbouring runs of it, whatever the order of the walk. BY_COLUMNS, it owns one column of
+//          the block instead, so that neighbours store a row of the result together.
+// Blocks   In a tensor of images, a block's values lie GAP apart, and are 0 outside the borders. GAP blocks interleave,
+//          and the next ones start STEP values later. In a tensor of points, they lie along the group axis, G apart.
+#include "planes.h"
 #include "walk.h"
 
-#if OUT_LANES == 1
-#define ACCESSES UNROLL
-#else
-#define ACCESSES ROLLED  // a vector access is much code, and 36 of them take seconds to compile
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define IN_IMAGE(axis, block, i) \
+    (((block) / GAP_##axis * STEP_##axis + (i)) * GAP_##axis + (block) % GAP_##axis - PAD_##axis)
+
+#if PLANES > 1
+DEFINE_PLANE_STORE(store_planes, OUT_LANES)
 #endif
 
-DEFINE_GATHER(gather_source, SOURCE_TYPE, sum_t, OUT_LANES)
-
-INLINE Run value_in_square(Run run, bool of_points, int i, int j, int side, const Sizes sizes) {
+INLINE Run value_in_block(Run run, bool of_points, int i, int j, int columns, const Sizes sizes) {
     if (of_points) {
-        run.at[0] += (i * side + j) * G;
+        run.at[0] += (i * columns + j) * G;
     } else {
-        run.at[4] = run.at[4] * STEP - PAD_H + i, run.at[5] = run.at[5] * STEP - PAD_W + j;
-        if (!within(run.at[4], H) || !within(run.at[5], W)) run.count = 0;
+        run.at[4] = IN_IMAGE(H, run.at[4], i), run.at[5] = IN_IMAGE(W, run.at[5], j);
+        if (!within(run.at[4], H) | !within(run.at[5], W)) run.count = 0;
     }
     return run;
 }
 
-INLINE sums_t combine(int row, const sums_t values[FROM]) {
-    const sum_t matrix[TO][FROM] = MATRIX;
+INLINE sums_t load(global const STORED(SOURCE_TYPE) *source, Run run, const Sizes sizes) {
+    global const STORED(SOURCE_TYPE) *first = source + RUN_POSITION(SOURCE, run);
+    STORED(SOURCE_TYPE) lanes[OUT_LANES] = {0};
+    if (SOURCE_ALIGNED && run.count) VSTORE(OUT_LANES, LOAD_ALIGNED(SOURCE_TYPE, OUT_LANES, first), lanes);
+    else if (!SOURCE_ALIGNED) EACH(i, OUT_LANES) if (i < run.count) lanes[i] = first[i * STRIDE(SOURCE, ALONG)];
+    return READ(SOURCE_TYPE, sum_t, OUT_LANES, lanes);
+}
+
+INLINE void store(EPILOGUE_PARAMETERS, Run run, sums_t sums) {
+#if PLANES > 1
+    store_planes(sums, out + RUN_POSITION(OUT, run), sizes);
+#else
+    store_run_along(EPILOGUE_ARGUMENTS, run, ALONG, sums);
+#endif
+}
+
+INLINE sums_t combine(const sum_t *factors, const sums_t *values, int count) {
     sums_t sum = -0.0f;
-    UNROLL for (int i = 0; i < FROM; i++)
-        if (matrix[row][i] != 0) sum = fma((sums_t)matrix[row][i], values[i], sum);
+    EACH(i, count) if (BY_COLUMNS || factors[i] != 0) sum = fma((sums_t)factors[i], values[i], sum);
     return sum;
 }
 
 KERNEL winograd(global const STORED(SOURCE_TYPE) *restrict source, EPILOGUE_PARAMETERS) {
-    const Run square = run_at(sizes, work_item(), OUT_LANES);
-    if (!square.count) return;
-    sums_t halfway[TO][FROM];
-    ACCESSES for (int i = 0; i < FROM; i++) {
-        sums_t row[FROM];
-        ACCESSES for (int j = 0; j < FROM; j++) {
-            const Run run = value_in_square(square, FROM_POINTS, i, j, FROM, sizes);
-            row[j] = run.count ? gather_source(source + RUN_POSITION(SOURCE, run), STRIDE(SOURCE, AXIS_5), run.count) : 0;
-        }
-        UNROLL for (int j = 0; j < TO; j++) halfway[j][i] = combine(j, row);
+    const sum_t down[TO_H][FROM_H] = MATRIX_H, across[TO_W][FROM_W] = MATRIX_W;
+    Run block = run_at(sizes, work_item() / SHARERS, 1);
+    block.at[ALONG] = (block.at[ALONG] * SHARERS + work_item() % SHARERS) * OUT_LANES;
+    if (!block.count || block.at[ALONG] >= LENGTH) return;
+    block.count = min((index_t)OUT_LANES, LENGTH - block.at[ALONG]);
+    int own_column = 0;
+    if (BY_COLUMNS) {
+        own_column = block.at[5] / GAP_W % STEP_W;
+        block.at[5] = block.at[5] / (GAP_W * STEP_W) * GAP_W + block.at[5] % GAP_W;
     }
-    ACCESSES for (int j = 0; j < TO; j++) {
-        sums_t column[TO];
-        UNROLL for (int i = 0; i < TO; i++) column[i] = combine(i, halfway[j]);
-        ACCESSES for (int i = 0; i < TO; i++)
-            store_run(EPILOGUE_ARGUMENTS, value_in_square(square, !FROM_POINTS, i, j, TO, sizes), column[i]);
+
+    sums_t values[FROM_H][FROM_W];
+    EACH(i, FROM_H) EACH(j, FROM_W) values[i][j] = load(source, value_in_block(block, FROM_POINTS, i, j, FROM_W, sizes), sizes);
+    EACH(j, BY_COLUMNS ? 1 : TO_W) {
+        sum_t factors[FROM_W];
+        EACH(i, FROM_W) {
+            factors[i] = across[j][i];
+            EACH(other, TO_W * BY_COLUMNS) factors[i] = other == own_column ? across[other][i] : factors[i];
+        }
+        sums_t column[FROM_H];
+        EACH(i, FROM_H) column[i] = combine(factors, values[i], FROM_W);
+        EACH(i, TO_H) store(EPILOGUE_ARGUMENTS, value_in_block(block, !FROM_POINTS, i, j + own_column, TO_W, sizes), combine(down[i], column, FROM_H));
     }
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from faltung.problem.dtypes import DType
 from faltung.problem.epilogue import Epilogue
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, Tensor
+from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, ITEM, WIDTH, Tensor
 
 
 class Direction(enum.Enum):
@@ -89,6 +89,14 @@ class Problem:
     @property
     def filter_size(self) -> tuple[int, ...]:
         return self.w.spatial
+
+    @property
+    def filter_height(self) -> int:
+        return self.w.shape[HEIGHT]
+
+    @property
+    def filter_width(self) -> int:
+        return self.w.shape[WIDTH]
 
     @property
     def output_padding(self) -> tuple[int, ...]:

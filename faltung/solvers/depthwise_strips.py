@@ -20,7 +20,7 @@ from faltung.solvers.splits import LONGEST_SERIAL_SUM, in_splits
 from faltung.solvers.workspace import Workspace
 
 _GROUP_SIZE, _UNIT_REGISTERS = 128, 2**16
-_MOST_REGISTERS, _SPARE_REGISTERS = 240, 28
+_MOST_REGISTERS, _SPARE_REGISTERS = 248, 40
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _RUN_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4", 32: "uint8"}  # by their bytes
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import BFLOAT16, FLOAT32, Epilogue, Problem, Tensor
+from faltung.problem import BFLOAT16, FLOAT32, INT8, Epilogue, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
@@ -50,6 +50,12 @@ class Packing:
     workspace: Workspace
 
     @property
+    def flushes(self) -> bool:
+        """Whether the sums need more accuracy than tensor cores keep."""
+        problem = self.product.problem
+        return self.planes > 1 or (problem.dtype != INT8 and problem.result.dtype == FLOAT32)
+
+    @property
     def copied_bytes(self) -> list[int]:
         packing = [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
         return packing + ([2 * self.result.nbytes] if self.result else [])
@@ -78,10 +84,19 @@ def _along_rows(product: Product) -> Product | None:
     return rows if fits and 3 * round_up(pixels, line) <= 4 * pixels else None
 
 
+def planes_of(problem: Problem) -> int:
+    """Two planes of float32 have 16 bits, which is more than TF32 allows itself."""
+    return 1 if problem.dtype != FLOAT32 else 2 if problem.allow_tf32 else 3
+
+
+def as_packed(problem: Problem, planes: int, workspace: Workspace) -> Packing:
+    """For operands that lie as `packing_for` would have put them."""
+    return Packing(product_of(problem, line_of(problem.dtype)), 1, planes, (), None, workspace)
+
+
 @functools.lru_cache(maxsize=64)
 def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
-    """Two planes of float32 have 16 bits, which is more than TF32 allows itself."""
-    planes = 1 if problem.dtype != FLOAT32 else 2 if problem.allow_tf32 else 3
+    planes = planes_of(problem)
     dtype, count = BFLOAT16 if planes > 1 else problem.dtype, groups_to_merge(problem) or 1
     product = Product(with_merged_groups(problem, count), line_of(dtype))
     product, workspace, copies = _along_rows(product) or product, Workspace(device), []

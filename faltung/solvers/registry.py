@@ -15,7 +15,7 @@ from faltung.solvers.naive import Naive
 from faltung.solvers.patch_mma import PatchMma
 from faltung.solvers.requirements import Refusal
 from faltung.solvers.wgmma import Wgmma
-from faltung.solvers.winograd import WINOGRAD_2X2, WINOGRAD_4X4
+from faltung.solvers.winograd import WINOGRADS
 
 _FIRST_CUSTOM_ID = 10_000
 
@@ -25,8 +25,7 @@ _solvers: list[Solver] = [
     Naive(BACKWARD_DATA, 86),
     Naive(BACKWARD_WEIGHTS, 87),
     Im2col(),
-    WINOGRAD_2X2,
-    WINOGRAD_4X4,
+    *WINOGRADS,
     ImplicitGemm(),
     Wgmma(),
     Depthwise(),

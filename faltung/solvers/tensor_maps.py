@@ -68,12 +68,18 @@ def lines_run_along_depth(product: Product, name: str) -> bool:
     return product.result != WEIGHTS and _line_axis(name, product.tensors[name]) == CHANNEL
 
 
+def stacks_groups(image: Tensor) -> bool:
+    """Whether the map has the groups as further images, instead of as further channels."""
+    return not image.is_even((CHANNEL, GROUP)) and image.is_even((ITEM, GROUP))
+
+
 def is_mappable(name: str, view: Tensor, along_rows: bool = False) -> bool:
     line = WIDTH if along_rows else _line_axis(name, view)
     others = [view.strides[axis] for axis in range(6) if axis != line and view.shape[axis] > 1]
     aligned = math.gcd(view.offset, *others) % pitch_of(view.dtype) == 0 and min(others, default=1) > 0
     merged = () if along_rows else {IMAGE: (CHANNEL, GROUP), WEIGHTS: TAPS, FEATURES: _PIXELS}[name]
-    return aligned and (view.strides[line] == 1 or view.shape[line] == 1) and view.is_even(merged)
+    is_even = view.is_even(merged) or (name == IMAGE and stacks_groups(view))
+    return aligned and (view.strides[line] == 1 or view.shape[line] == 1) and is_even
 
 
 def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap:
@@ -85,7 +91,8 @@ def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap
     if along_rows:
         axes, stacked = [(WIDTH,), (CHANNEL,), (ITEM,), (GROUP,)], -1
     elif name == IMAGE:
-        axes, stacked = [(CHANNEL, GROUP), *((axis,) for axis in SPATIAL[::-1][:rank]), (ITEM,)], -1
+        first, last = ((CHANNEL,), (ITEM, GROUP)) if stacks_groups(view) else ((CHANNEL, GROUP), (ITEM,))
+        axes, stacked = [first, *((axis,) for axis in SPATIAL[::-1][:rank]), last], -1
     elif name == FEATURES:
         axes, stacked = [(CHANNEL,), _PIXELS, (), (GROUP,)], 2
     else:

@@ -18,6 +18,7 @@ from faltung.solvers.requirements import Refusal, at_least, at_most, feature, on
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, add_splits, in_splits, schedule
 from faltung.solvers.tensor_maps import LINE_BYTES
+from faltung.solvers.workspace import Workspace
 
 _LOCAL_BYTES, _MAX_STAGES, _MAX_BOX = 226 * 1024, 8, 256
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer and of each consumer, by the number of consumers
@@ -30,11 +31,7 @@ def _sums(config: Config) -> int:
     return config.rows * config.columns // (128 * config.consumers)
 
 
-def _flushes(problem: Problem) -> bool:
-    return problem.dtype != INT8 and FLOAT32 in (problem.dtype, problem.result.dtype)
-
-
-def _patches_can_be_gathered(problem: Problem, _: DeviceInfo) -> Refusal | None:
+def patches_can_be_gathered(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return tensor_maps.patch_refusal(product_of(problem))
 
 
@@ -45,7 +42,7 @@ def _groups_can_be_aligned(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return Refusal("channels in a group", "more than 1, and some groups that fill 16 bytes together", channels)
 
 
-def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
+def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
     product, clock_ms = packing.product, 1e-3 / device.clock_mhz
     line = product.channel_block
     multiplying = config.rows * config.columns / 32 * (1.25 if config.consumers == 1 else 1.17)  # clocks for a slice
@@ -55,10 +52,12 @@ def _schedule(problem: Problem, packing: Packing, device: DeviceInfo, config: Co
     )  # two lines of memory
     copying = (4.8 if straddles else 2.8) * (config.rows + config.columns)
     storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
-    longest = 2**26 if _flushes(problem) or problem.dtype == INT8 else LONGEST_TENSOR_SUM
-    slice_ms = max(multiplying, reading, copying, 300) * clock_ms * (1.08 if _flushes(problem) else 1)
+    longest = 2**26 if packing.flushes or product.problem.dtype == INT8 else LONGEST_TENSOR_SUM
+    pairs = _PAIRS[packing.planes]
+    slice_ms = max(pairs * max(multiplying, reading), packing.planes * max(copying, 300)) * clock_ms
+    slice_ms *= 1.08 if packing.flushes else 1
     slice_ms *= 1.3 if config.rows >= product.extents[0] + 64 else 1  # the copy engine is slow to fill in zeros
-    term_ms = slice_ms * _PAIRS[packing.planes] / line
+    term_ms = slice_ms / line
     engine = Engine(config.rows, config.columns, line, term_ms, storing * clock_ms, device.compute_units, longest)
     return schedule(product, engine, device, packing.workspace.free_bytes)
 
@@ -68,7 +67,8 @@ def _stores(product: Product) -> dict[str, int | str]:
     itemsize = product.problem.result.dtype.itemsize
     in_runs = itemsize <= 2 and product.stores_aligned(8)
     rounds_first = in_runs and itemsize == 2 and not product.problem.epilogue.parts
-    return dict(OUT_LANES=8 if in_runs else 1, OUT_ALIGNED=in_runs, ROUND_FIRST=rounds_first)
+    manner = dict(ROUND_FIRST=rounds_first, COLUMNS_ARE_CHANNELS=product.roles[1] == FILTER)
+    return dict(OUT_LANES=8 if in_runs else 1, OUT_ALIGNED=in_runs, **manner)
 
 
 def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
@@ -81,9 +81,13 @@ def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
     return defines | dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, CONSUMERS=config.consumers, STAGES=stages)
 
 
-def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, planes: int, flushes: bool) -> Launch:
+def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, packing: Packing) -> Launch:
+    planes = packing.planes
     defines = product.defines() | _engine_defines(product, config) | _stores(product)
-    defines |= dict(PAIRS=_PAIRS[planes], MAP_RANK=tensor_maps.map_rank(product), FLUSH_STEPS=_FLUSH_STEPS * flushes)
+    defines |= dict(PLANES=planes, FLUSH_STEPS=_FLUSH_STEPS // _PAIRS[planes] * packing.flushes)
+    defines |= dict(
+        MAP_RANK=tensor_maps.map_rank(product), STACKS_GROUPS=tensor_maps.stacks_groups(product.tensors[IMAGE])
+    )
     recipes = []
     for (operand, (name, _)), tile in zip(product.operands.items(), (config.rows, config.columns), strict=True):
         defines[f"{operand}_TENSOR"] = name + "_rows" * tensor_maps.has_lines_along_rows(product, name)
@@ -109,6 +113,38 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
     )
 
 
+def space_for(packing: Packing) -> Space:
+    product, space = packing.product, Wgmma.space
+    (a, _), (b, _) = product.operands.values()
+    if not tensor_maps.lines_run_along_depth(product, b):
+        space = space.where("whole lines of columns", lambda config: config.columns % 64 == 0)
+    if a != IMAGE or product.pixel_block > 1:
+        space = space.where("the rows fit a box", lambda config: config.rows <= _MAX_BOX)
+    if packing.flushes:
+        space = space.where("room for totals", lambda config: 2 * _sums(config) <= _MOST_SUMS[config.consumers])
+    return space
+
+
+def multiply(
+    problem: Problem, packing: Packing, device: DeviceInfo, config: Config, workspace: Workspace
+) -> list[Launch]:
+    """The launches for the product of a problem's packing."""
+    packed, (_, tiling) = packing.product.problem, schedule_for(packing, device, config)
+
+    def main(part: Problem) -> list[Launch]:
+        return [_launch(replace(packing.product, problem=part), device, config, tiling, packing)]
+
+    if packing.merged > 1 and packing.product.result == WEIGHTS:
+        size = len(packed.w.span)
+        room = workspace.take(FLOAT32, (1, 1, 1, 1, 1, size), range(6), copies=tiling.splits)
+        partials = replace(packed.w, dtype=FLOAT32, offset=room.offset)
+        adding = add_splits(problem, device, diagonal_blocks(partials, problem.w), tiling.splits, size)
+        return [*main(replace(packed, w=partials)), adding]
+    by_taps = packing.product.roles[:2] == (FILTER, TAP)
+    order = (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else packed.result.order
+    return in_splits(packed, device, workspace, tiling.splits, order, main)
+
+
 class Wgmma(Solver):
     """Takes any layout: an operand that the copy engine cannot reach is first copied into the workspace."""
 
@@ -118,7 +154,7 @@ class Wgmma(Solver):
         one_of("dtype", FLOAT16, BFLOAT16, FLOAT32, INT8),
         at_least("batch", lambda problem: problem.batch, 1, why="a tensor map cannot be empty"),
         _groups_can_be_aligned,
-        _patches_can_be_gathered,
+        patches_can_be_gathered,
         at_most("rows, columns or terms", lambda problem: max(product_of(problem, 128).extents), 2**30),
     )
     space = (
@@ -130,41 +166,18 @@ class Wgmma(Solver):
     )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        product, space = packing_for(problem, device).product, self.space
-        (a, _), (b, _) = product.operands.values()
-        if not tensor_maps.lines_run_along_depth(product, b):
-            space = space.where("whole lines of columns", lambda config: config.columns % 64 == 0)
-        if a != IMAGE or product.pixel_block > 1:
-            space = space.where("the rows fit a box", lambda config: config.rows <= _MAX_BOX)
-        if _flushes(problem):
-            space = space.where("room for totals", lambda config: 2 * _sums(config) <= _MOST_SUMS[config.consumers])
-        return space
+        return space_for(packing_for(problem, device))
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         packing = packing_for(problem, device)
         copying = sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in packing.copied_bytes)
-        return copying + _schedule(problem, packing, device, config)[0]
+        return copying + schedule_for(packing, device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         packing = packing_for(problem, device)
-        packed, workspace = packing.product.problem, copy(packing.workspace)
-        _, tiling = _schedule(problem, packing, device, config)
+        workspace = copy(packing.workspace)
         launches = [repack(problem, device, *pair, packing.planes) for pair in packing.copies]
-
-        def main(part: Problem) -> list[Launch]:
-            product = replace(packing.product, problem=part)
-            return [_launch(product, device, config, tiling, packing.planes, _flushes(problem))]
-
-        if packing.merged > 1 and packing.product.result == WEIGHTS:
-            size = len(packed.w.span)
-            room = workspace.take(FLOAT32, (1, 1, 1, 1, 1, size), range(6), copies=tiling.splits)
-            partials = replace(packed.w, dtype=FLOAT32, offset=room.offset)
-            launches += main(replace(packed, w=partials))
-            launches.append(add_splits(problem, device, diagonal_blocks(partials, problem.w), tiling.splits, size))
-        else:
-            by_taps = packing.product.roles[:2] == (FILTER, TAP)
-            order = (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else packed.result.order
-            launches += in_splits(packed, device, workspace, tiling.splits, order, main)
+        launches += multiply(problem, packing, device, config, workspace)
         if packing.result:
-            launches.append(turn(problem, device, packed.result, packing.result))
+            launches.append(turn(problem, device, packing.product.problem.result, packing.result))
         return workspace.plan(launches)

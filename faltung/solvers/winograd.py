@@ -1,152 +1,128 @@
-"""Winograd's F(m x m, 3 x 3): three transforms around one grouped matrix product, all in the type of the sums."""
+"""Winograd's algorithm: transforms around one grouped product, all at least as exact as the type of the sums."""
 
-import functools
-import itertools
-import math
+from copy import copy
 from dataclasses import replace
-from fractions import Fraction
 
-from faltung.kernels.macros import ceil_div, walking_launch
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BACKWARD_DATA, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORWARD, Epilogue, Problem, Tensor
-from faltung.problem.dtypes import sum_type
-from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
+from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Epilogue, Problem
+from faltung.problem.tensor import CHANNEL
+from faltung.solvers import wgmma
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.chunks import chunks
 from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.implicit_gemm import GEMM_SPACE, gemm_launches, gemm_ms, gemm_space
-from faltung.solvers.requirements import at_most, equals, one_of
+from faltung.solvers.interpolation import transforms
+from faltung.solvers.packing import as_packed, planes_of
+from faltung.solvers.points import Points, points_for, spans
+from faltung.solvers.requirements import Requirement, at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
+from faltung.solvers.splits import add_splits
 from faltung.solvers.workspace import Workspace
 
-_TAPS = 3
-Matrix = list[list[Fraction]]
+
+def _spare_padding(problem: Problem) -> int:
+    pads = zip(problem.padding, problem.padding_after, spans(problem), strict=True)
+    return max(max(before, after) - span for before, after, span in list(pads)[:2])
 
 
-def transforms(points: tuple[Fraction, ...]) -> tuple[Matrix, Matrix, Matrix]:
-    """The matrices for the image, the filter and the result that interpolate at these points and at infinity."""
-
-    def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        coefficients = [Fraction(1)]
-        for root in roots:
-            coefficients = [
-                lower - root * same for lower, same in itertools.pairwise([Fraction(0), *coefficients, Fraction(0)])
-            ]
-        return [*coefficients, Fraction(0)][: len(points) + 1]
-
-    def powers(count: int) -> Matrix:
-        return [[point**i for i in range(count)] for point in points] + [
-            [Fraction(i == count - 1) for i in range(count)]
-        ]
-
-    others = [[other for other in points if other != point] for point in points]
-    divisors = [math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)]
-    image = [with_roots(roots) for roots in (*others, list(points))]
-    filters = [[value / divisor for value in row] for row, divisor in zip(powers(_TAPS), [*divisors, 1], strict=True)]
-    return image, filters, [list(column) for column in zip(*powers(len(points) + 2 - _TAPS), strict=True)]
-
-
-def _as_forward(problem: Problem) -> Problem:
-    """With stride 1, the data gradient is a forward pass with the filter flipped and its channels exchanged."""
-    if problem.direction is FORWARD:
-        return problem
-    backwards = range(_TAPS - 1, -1, -1)
-    w = problem.w.swap(ITEM, CHANNEL).take(HEIGHT, backwards).take(WIDTH, backwards)
-    padding = (0, *(_TAPS - 1 - pad for pad in problem.padding[1:]))
-    return replace(problem, direction=FORWARD, x=problem.y, w=w, y=problem.x, padding=padding)
+def _summed(problem: Problem) -> int:
+    return 0 if problem.direction is BACKWARD_WEIGHTS else problem.operands[0].shape[CHANNEL]
 
 
 class Winograd(Solver):
-    """For a tile of m x m results, (m + 2)**2 multiplications a pair of channels, where the direct way needs 9 m**2."""
+    """With n points along an axis, a block of n + 1 - taps results takes n multiplications instead of taps each.
 
-    family = Family.WINOGRAD
+    `points` is for the height and the width, and `taps` lists the sizes of a filter along an axis that has several.
+    """
+
+    family, revision = Family.WINOGRAD, 2
     space = GEMM_SPACE
+    operands: tuple[Requirement, ...] = (one_of("dtype", FLOAT32, FLOAT16, BFLOAT16, FLOAT64, why="transforms round"),)
 
-    def __init__(self, number: int, points: tuple[Fraction, ...], most_channels: int) -> None:
-        self.tile, self.points = len(points) + 2 - _TAPS, (len(points) + 1) ** 2
-        self.name, self.id = f"winograd_{self.tile}x{self.tile}", number
-        self._transforms = transforms(points)
+    def __init__(self, name: str, id: int, points: tuple[int, int], taps: tuple[int, ...], most_channels: int) -> None:
+        self.name, self.id, self._counts = name, id, points
         self.requires = (
-            one_of("direction", FORWARD, BACKWARD_DATA),
-            one_of("dtype", FLOAT32, FLOAT16, BFLOAT16, FLOAT64, why="the transforms round"),
-            equals("filter_size", (1, _TAPS, _TAPS), why="the transforms are derived for three taps"),
+            *self.operands,
+            *(one_of(f"filter_{axis}", *taps) for axis, n in zip(("height", "width"), points, strict=True) if n > 1),
             equals("stride", (1, 1, 1), why="a tile's outputs must be adjacent"),
-            equals("dilation", (1, 1, 1), why="a tile's inputs must be adjacent"),
-            at_most("padding in depth", lambda problem: problem.padding[0] + problem.padding_after[0], 0),
-            at_most("channels in a sum", lambda p: p.operands[0].shape[CHANNEL], most_channels, "the error grows"),
+            at_least("batch", lambda problem: problem.batch, 1),
+            at_most("padding beyond the filter's span in depth or height", _spare_padding, 0),
+            at_most("channels in a sum", _summed, most_channels, "the error grows"),
         )
 
-    def _products(self, problem: Problem, device: DeviceInfo) -> tuple[Workspace, list[tuple[Problem, Problem]]]:
-        """The chunks, each with its product of transformed images and filters."""
-        problem, workspace, dtype = _as_forward(problem), Workspace(device), sum_type(problem.dtype)
-        groups, filters, channels = self.points * problem.groups, *problem.w.shape[ITEM:DEPTH]
-        w = workspace.take(dtype, (groups, filters, channels, 1, 1, 1), (GROUP, *SPATIAL, CHANNEL, ITEM), packed=True)
-        depth, _, width = problem.y.spatial
-        band_bytes = groups * (channels + filters) * depth * ceil_div(width, self.tile) * dtype.itemsize
-        channels_last = device.is_cpu or problem.x.channels_last
-        order = (GROUP, ITEM, *SPATIAL, CHANNEL) if channels_last else (GROUP, CHANNEL, ITEM, *SPATIAL)
-        products, start = [], workspace.used
-        for chunk in reversed(chunks(problem, device, workspace.free_bytes - 256, band_bytes, self.tile)):
-            workspace.used = start
-            tiles = (depth, *(ceil_div(size, self.tile) for size in chunk.y.spatial[1:]))
-            x, y = (workspace.take(dtype, (groups, chunk.batch, size, *tiles), order) for size in (channels, filters))
-            products.append((chunk, Problem(FORWARD, x, w, y)))
-        workspace.used = workspace.peak
-        return workspace, products[::-1]
+    def _planes(self, problem: Problem) -> int:
+        return 1
 
-    def _transform(self, which: int, chunk: Problem, device: DeviceInfo, images: Tensor, points: Tensor) -> Launch:
-        matrix, from_points = self._transforms[which], which == 2
-        suffix = "" if points.dtype == FLOAT64 else "f"
-        rows = ("{" + ", ".join(f"{float(value)!r}{suffix}" for value in row) + "}" for row in matrix)
-        padding = chunk.padding if which == 0 else (0, 0, 0)
-        on_cpu = [axis for axis in points.order if axis != (ITEM if which == 1 else CHANNEL)]
-        return walking_launch(
-            "winograd.cl",
-            chunk if from_points else chunk.with_result(points, Epilogue()),
-            device,
-            points if from_points else images,
-            (chunk.groups, *points.shape[1:]),
-            (*on_cpu, ITEM if which == 1 else CHANNEL) if device.is_cpu else points.order,
-            lanes=device.vector_width if device.is_cpu else 1,
-            defines=dict(
-                MATRIX=f"{{{', '.join(rows)}}}",
-                FROM=len(matrix[0]),
-                TO=len(matrix),
-                FROM_POINTS=from_points,
-                STEP=self.tile,
-            ),
-            sizes=dict(
-                G=chunk.groups, H=images.shape[HEIGHT], W=images.shape[WIDTH], PAD_H=padding[1], PAD_W=padding[2]
-            ),
-            weights_only=which == 1,
-        )
+    def _product_ms(self, product: Problem, points: Points, config: Config) -> float:
+        return gemm_ms(product, points.device, config)
+
+    def _multiply(self, product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
+        return gemm_launches(product, points.device, config, workspace)
+
+    def _points(self, problem: Problem, device: DeviceInfo) -> Points:
+        sizes = zip(self._counts, problem.filter_size[1:], strict=True)
+        height, width = (transforms(count, taps if count > 1 else 1) for count, taps in sizes)
+        return points_for(problem, device, (height, width), self._planes(problem))
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         return gemm_space(problem, device)
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019  solvers live as long as the process
-    def _first_product(self, problem: Problem, device: DeviceInfo) -> tuple[Problem, int]:
-        products = self._products(problem, device)[1]
-        return products[0][1], len(products)
-
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        product, count = self._first_product(problem, device)
+        points = self._points(problem, device)
+        (_, product), count = points.products[0], len(points.products)
         slowdown = 3 if device.is_cpu and not problem.x.channels_last else 1.3
-        moved = count * (product.x.nbytes + product.y.nbytes) + product.w.nbytes + problem.nbytes
-        transforming = (2 * count + 1) * launch_ms(device) + slowdown * traffic_ms(moved, device)
-        return transforming + count * gemm_ms(product, device, config)
+        x, w, y = (t.nbytes * (1 if t is product.result else points.planes) for t in (product.x, product.w, product.y))
+        moving = slowdown * traffic_ms(count * (x + y) + w + problem.nbytes, device)
+        return (2 * count + 1) * launch_ms(device) + moving + count * self._product_ms(product, points, config)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        workspace, products = self._products(problem, device)
-        first, product = products[0]
-        launches = [self._transform(1, first, device, first.w, product.w)]
-        for chunk, product in products:
-            launches.append(self._transform(0, chunk, device, chunk.x, product.x))
-            launches += gemm_launches(product, device, config, workspace)
-            launches.append(self._transform(2, chunk, device, chunk.y, product.y))
+        points = self._points(problem, device)
+        (first, product), workspace = points.products[0], copy(points.workspace)
+        weights, count, to_weights = product.w, len(points.products), problem.direction is BACKWARD_WEIGHTS
+        launches = [] if to_weights else [points.transform("filters", first, first.w, weights)]
+        for chunk, each in points.products:
+            launches.append(points.transform("image", chunk, chunk.x, each.x))
+            features = [points.transform("features", chunk, chunk.y, each.y, back=not to_weights)]
+            multiplying = self._multiply(each, points, config, workspace)
+            launches += features + multiplying if to_weights else multiplying + features
+        if to_weights and count > 1:
+            weights = replace(weights, offset=weights.offset + count * weights.size)
+            launches.append(add_splits(first.with_result(weights, Epilogue()), device, product.w, count))
+        if to_weights:
+            launches.append(points.transform("filters", first, first.w, weights, back=True))
         return workspace.plan(launches)
 
 
-WINOGRAD_2X2 = Winograd(1002, (Fraction(0), Fraction(1), Fraction(-1)), most_channels=8192)
-# These points give half the error of the usual 0, ±1, ±2.
-WINOGRAD_4X4 = Winograd(1003, tuple(map(Fraction, ("0", "5/8", "-5/8", "3/2", "-3/2"))), most_channels=1024)
+class WinogradOnWgmma(Winograd):
+    """The transforms write planes of bfloat16 for Hopper's tensor cores."""
+
+    space = wgmma.Wgmma.space
+    operands = (
+        feature("wgmma"),
+        one_of("dtype", FLOAT32, why="other types are faster without it"),
+        wgmma.patches_can_be_gathered,
+    )
+
+    def _planes(self, problem: Problem) -> int:
+        return planes_of(problem)
+
+    def _product_ms(self, product: Problem, points: Points, config: Config) -> float:
+        return wgmma.schedule_for(as_packed(product, points.planes, points.workspace), points.device, config)[0]
+
+    def _multiply(self, product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
+        used, packing = workspace.used, as_packed(product, points.planes, workspace)
+        launches = wgmma.multiply(product, packing, points.device, config, workspace)
+        workspace.used = used
+        return launches
+
+    def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
+        points = self._points(problem, device)
+        return wgmma.space_for(as_packed(points.products[0][1], points.planes, points.workspace))
+
+
+WINOGRADS = (
+    Winograd("winograd_2x2", 1002, (4, 4), (3,), most_channels=8192),
+    Winograd("winograd_4x4", 1003, (6, 6), (3,), most_channels=1024),
+    Winograd("winograd_rows", 1010, (1, 8), (3, 4, 5, 6, 7), most_channels=1024),
+    WinogradOnWgmma("winograd_4x4_wgmma", 1011, (6, 6), (3,), most_channels=2048),
+    WinogradOnWgmma("winograd_rows_wgmma", 1012, (1, 8), (3, 4, 5, 6, 7), most_channels=2048),
+)

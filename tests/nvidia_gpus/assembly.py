@@ -9,8 +9,8 @@ from faltung.runtime import nvidia
 
 
 def compile_for_nvidia(text, *options):
-    clang = "clang-14 -x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_80 -Dasm=__asm__ -w -ferror-limit=2 -S - -o -"
-    library = "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
+    clang = "clang-14 -x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_80 -Dasm=__asm__ -w -S - -o -"
+    library = "-ferror-limit=2 -Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
     return run([*clang.split(), *library.split(), *options], text).stdout
 
 
