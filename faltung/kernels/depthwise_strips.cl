@@ -12,7 +12,6 @@
 #define LAGS ((SPAN_H - 1) / STEP_H + 1)
 #define PLANES CEIL_DIV(T, SKIP_D)  // the most taps in depth that reach one phase
 #define STRIPS (N * (RESULT_IS_WEIGHTS ? O : RESULT_D) * CEIL_DIV(P, SEGMENT) * CEIL_DIV(Q, ITEM_W))
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
 typedef RUN_TYPE run_t;  // whole words, since a compiler takes narrow elements apart at once, and so waits for them
 typedef struct { index_t g, n; int d, p, q, rows; Window deep; } Strip;

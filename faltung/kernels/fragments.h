@@ -1,106 +1,105 @@
-// Patches of a 16-bit tensor in local memory, as operands of mma.sync (Ampere and later).
+// A patch of the image as the first operand of tensor cores: of mma.sync, or WITH_WGMMA of Hopper's wider instruction.
 //
-// Patch    Pixels hold TILE_G groups of padded channels, whatever the tensor's layout, and are 0 outside its borders.
-//          Every `step`-th row starts 16 bytes later, so that the same pixel of eight rows meets every bank once.
-// Units    A pixel's window is a list of UNITS runs of 8 elements: 8 channels of one tap, or 4 channels of two.
-//          The window has WINDOW_D x WINDOW_H x WINDOW_W taps, GAP apart, from CORNER on.
-// Groups   MERGED of the layer's groups count as one, whose weights are 0 between them. C, K and G are of those.
+// Window     A pixel meets WINDOW_D x WINDOW_H x WINDOW_W taps, GAP apart, from CORNER on. A strand is one chunk of channels
+//            in one row of those. It has SLIDES units of 8 elements: 8 channels of one tap, or 4 channels of two.
+// Fragments  hold two strands of two pixels, RUN_W apart, in 8 rows. One serves every pixel and slide that meet its column.
+// Groups     MERGED of the layer's groups count as one, whose weights are 0 between them. C, K and G are of those.
+#include "hopper.h"
+#include "staging.h"
 #include "windows.h"
 
-#define ROW_UNITS CEIL_DIV(WINDOW_W * IMAGE_PADDED, 8)
-#define UNITS (WINDOW_D * WINDOW_H * ROW_UNITS)
-#define UNIT_PAIRS CEIL_DIV(UNITS, 2)
+#define CHUNKS CEIL_DIV(IMAGE_PADDED, 8)
+#define STRANDS (WINDOW_D * WINDOW_H * CHUNKS)
+#define PAIRS CEIL_DIV(STRANDS, 2)
+#define UNIT_TAPS (IMAGE_PADDED < 8 ? 2 : 1)
+#define SLIDES CEIL_DIV(WINDOW_W, UNIT_TAPS)
+#define IMAGE_BYTES (IMAGE_DEPTH * IMAGE_PLANE_PITCH)
 
-// Pitches are in bytes. With `is_aligned`, 8 channels are 16 aligned bytes of the tensor.
-typedef struct { uint padded, depth, rows, columns, step, pixel_pitch, row_pitch, plane_pitch; bool channels_last, is_aligned; } Shape;
-typedef struct { index_t g, n; int d, h, w; } Corner;
-typedef struct { global const ushort *first; index_t start, g, c, d, h, w, groups; int channels, depth, height, width; } Source;
-
-#define SHAPE(name) ((Shape){name##_PADDED, name##_DEPTH, name##_ROWS, name##_COLUMNS, name##_STEP, name##_PIXEL_PITCH, \
-                             name##_ROW_PITCH, name##_PLANE_PITCH, name##_CHANNELS_LAST, name##_IS_ALIGNED})
-#define SOURCE(name, pointer, at, channels, depth, height, width)                                        \
-    ((Source){pointer + name##_OFFSET, DISTANCE(name, at.g, at.n, 0, at.d, at.h, at.w), STRIDE(name, 0), STRIDE(name, 2), \
-              STRIDE(name, 3), STRIDE(name, 4), STRIDE(name, 5), G - at.g, channels, depth, height, width})
-
-INLINE uint byte_in_patch(Shape shape, uint d, uint h, uint w, uint channel) {
-    return d * shape.plane_pitch + h * shape.row_pitch + h / shape.step * 16 + w * shape.pixel_pitch + 2 * channel;
-}
-
-// Starts to fill a patch, in pieces of up to 8 channels. `finish_staging` waits for all that were started.
-INLINE void stage(local uchar *patch, Shape shape, Source source, Corner at) {
-    const uint run = min(shape.padded, 8u), runs = TILE_G * shape.padded / run;
-    _Pragma("unroll 4") for (uint i = get_local_id(0); i < runs * shape.depth * shape.rows * shape.columns; i += GROUP_SIZE) {
-        uint d = i, channel = shape.channels_last ? small_digit(&d, runs) * run : 0;
-        const uint w = small_digit(&d, shape.columns), h = small_digit(&d, shape.rows);
-        if (!shape.channels_last) channel = small_digit(&d, runs) * run;
-        const int g = channel / shape.padded, c = channel % shape.padded;
-        const bool inside = g < source.groups && c < source.channels && within(at.d + d, source.depth) && within(at.h + h, source.height) &&
-                            within(at.w + w, source.width);
-        const index_t position = source.start + g * source.g + c * source.c + (int)d * source.d + (int)h * source.h + (int)w * source.w;
-        global const ushort *from = source.first + (inside ? position : 0);
-        local uchar *to = patch + byte_in_patch(shape, d, h, w, channel);
-        if (shape.is_aligned) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;"
-                         : : "r"(LOCAL_ADDRESS(to)), "l"((ulong)from), "n"(16), "r"(inside ? 16 : 0));
-        } else {
-            uint words[4] = {0};
-            UNROLL for (int j = 0; j < min((int)run, source.channels); j++) {
-                const bool exists = inside && (source.channels % run == 0 || c + j < source.channels);
-                const uint element = from[exists ? j * source.c : 0];
-                words[j / 2] |= (exists ? element : 0) << j % 2 * 16;
-            }
-            if (run == 8) ALIGNED(local, uint, 4, to) = (uint4)(words[0], words[1], words[2], words[3]);
-            else ALIGNED(local, uint, 2, to) = (uint2)(words[0], words[1]);
-        }
-    }
-}
-
-INLINE void finish_staging(void) {
-    asm volatile("cp.async.wait_all;" : : : "memory");
-    barrier(CLK_LOCAL_MEM_FENCE);
-}
-
-// An element of the window. Past the last unit, and in the padding of a row or a pixel, it does not exist.
+// An element of the window. Past the last strand, and in the padding of a row or a pixel, it does not exist.
 typedef struct { uint d, h, w, c; bool exists; } Tap;
 
-INLINE Tap tap_of(uint unit, uint element) {
-    uint d = unit;
-    const uint in_row = small_digit(&d, ROW_UNITS) * 8 + element, h = small_digit(&d, WINDOW_H);
-    const uint w = in_row / IMAGE_PADDED, c = in_row % IMAGE_PADDED;
-    return (Tap){d, h, w, c, unit < UNITS && w < WINDOW_W && c < C};
+INLINE Tap tap_of(uint strand, uint slide, uint element) {
+    uint d = strand;
+    const uint c = small_digit(&d, CHUNKS) * 8 + element % (8 / UNIT_TAPS), h = small_digit(&d, WINDOW_H);
+    const uint w = slide * UNIT_TAPS + element / (8 / UNIT_TAPS);
+    return (Tap){d, h, w, c, strand < STRANDS && w < WINDOW_W && c < C};
 }
 
-// From a pixel's first tap to one of its units. One that does not exist repeats the last.
-INLINE uint unit_offset(uint unit) {
-    const Tap tap = tap_of(min(unit, (uint)UNITS - 1), 0);
-    return byte_in_patch(SHAPE(IMAGE), tap.d * GAP_D, tap.h * GAP_H, tap.w * GAP_W, tap.c);
+// From a pixel's first tap to one of its strands. One that does not exist repeats the last.
+INLINE uint strand_offset(uint strand) {
+    const Tap tap = tap_of(min(strand, (uint)STRANDS - 1), 0, 0);
+    return byte_in_patch(SHAPE(IMAGE), tap.d * GAP_D, tap.h * GAP_H, 0, tap.c);
 }
 
-// Four matrices of 8 x 8. Each lane gives the address of one row; lanes 8 * i to 8 * i + 7 those of matrix i.
-#define DEFINE_MATRIX_LOAD(name, manner)                                                                 \
-    INLINE uint4 name(uint address) {                                                                    \
-        uint a, b, c, d;                                                                                 \
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4" manner ".shared.b16 {%0, %1, %2, %3}, [%4];"        \
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address));                               \
-        return (uint4)(a, b, c, d);                                                                      \
+typedef struct { uint4 at[RUN_W][SLIDES]; } Fragments;
+
+// Those of one pixel of the run, after those of the pixels before it.
+INLINE void load_fragments(Fragments *fragments, uint address, int pixel) {
+    EACH(slide, SLIDES) {
+        bool is_loaded = false;
+        EACH(back, RUN_W) {
+            const int later = slide + back * STEP_W / (UNIT_TAPS * GAP_W);
+            if (back && back <= pixel && back * STEP_W % (UNIT_TAPS * GAP_W) == 0 && later < SLIDES)
+                fragments->at[pixel][slide] = fragments->at[pixel - back][later], is_loaded = true;
+        }
+        const uint column = pixel * STEP_W + slide * UNIT_TAPS * GAP_W;
+        if (!is_loaded) fragments->at[pixel][slide] = load_matrices(address + column * IMAGE_PIXEL_PITCH, RESULT_IS_WEIGHTS);
     }
-DEFINE_MATRIX_LOAD(load_matrices, "")
-DEFINE_MATRIX_LOAD(load_transposed, ".trans")
-
-// sums (16 x 8) += a (16 x 16) * b (16 x 8). A lane holds rows lane / 4 + {0, 8} of columns 2 * (lane % 4) + {0, 1}.
-#define mma_types_float16 "f16.f16"
-#define mma_types_bfloat16 "bf16.bf16"
-INLINE void mma(float sums[4], uint4 a, uint2 b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." JOIN(mma_types_, OPERAND_TYPE) ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-#define EACH_BLOCK(m, n) UNROLL for (int m = 0; m < BLOCKS_M; m++) UNROLL for (int n = 0; n < BLOCKS_N; n++)
+// The second operand: BLOCKS_N blocks of two matrices each, which hold 8 columns by 8 terms in 128 adjacent bytes.
+typedef struct { uint address, block_pitch, matrix_pitch; } Blocks;
+
+#if WITH_WGMMA
+
+typedef struct { ulong descriptor; } Columns;
+
+INLINE Columns columns_at(Blocks blocks, uint offset) {
+    return (Columns){plain_operand_at(blocks.address, blocks.matrix_pitch, blocks.block_pitch) + offset / 16};
+}
+
+INLINE void add_product(float sums[4 * BLOCKS_N], uint4 a, Columns b) { WGMMA_FROM_REGISTERS(sums, a, b.descriptor, RESULT_IS_WEIGHTS); }
+#define BEGIN_PRODUCTS() WGMMA_BEGIN()
+#define END_PRODUCTS() WGMMA_COMMIT(); WGMMA_WAIT(0)
+#define PIN(sums) WGMMA_PIN(sums)
+
+#else
+
+typedef struct { uint4 pairs[CEIL_DIV(BLOCKS_N, 2)]; } Columns;
+
+INLINE Columns columns_at(Blocks blocks, uint offset) {
+    const uint lane = get_local_id(0) % 32;
+    const uint row = blocks.address + lane % 8 * 16 + lane / 8 % 2 * blocks.matrix_pitch + (BLOCKS_N > 1 ? lane / 16 : 0) * blocks.block_pitch;
+    Columns columns;
+    EACH(n, CEIL_DIV(BLOCKS_N, 2)) columns.pairs[n] = load_matrices(row + offset + 2 * n * blocks.block_pitch, RESULT_IS_WEIGHTS);
+    return columns;
+}
+
+INLINE void add_product(float sums[4 * BLOCKS_N], uint4 a, Columns b) {
+    EACH(n, BLOCKS_N) mma(sums + 4 * n, a, n % 2 ? b.pairs[n / 2].hi : b.pairs[n / 2].lo);
+}
+#define BEGIN_PRODUCTS()
+#define END_PRODUCTS()
+#define PIN(sums)
+
+#endif
+
+INLINE void meet_team(void) {
+    if (TEAM_SIZE == GROUP_SIZE) barrier(CLK_LOCAL_MEM_FENCE);
+    else asm volatile("bar.sync %0, %1;" : : "r"((uint)get_local_id(0) / TEAM_SIZE + 1), "n"(TEAM_SIZE) : "memory");
+}
+
+INLINE void finish_copies(void) {
+    COMMIT_COPIES();
+    WAIT_FOR_COPIES(0);
+#if WITH_WGMMA
+    show_to_copy_engine();
+#endif
+}
 
 // The tiles of pixels, TILE_D x TILE_H x TILE_W each, are numbered across the batch.
 #define TILES (N * CEIL_DIV(O, TILE_D) * CEIL_DIV(P, TILE_H) * CEIL_DIV(Q, TILE_W))
+#define SPOTS (TILE_D * TILE_H / 8 * TILE_W / (2 * RUN_W))
 
 INLINE Corner tile_at(index_t g, index_t number, const Sizes sizes) {
     const int w = digit(&number, CEIL_DIV(Q, TILE_W)) * TILE_W, h = digit(&number, CEIL_DIV(P, TILE_H)) * TILE_H;
@@ -108,7 +107,15 @@ INLINE Corner tile_at(index_t g, index_t number, const Sizes sizes) {
     return (Corner){g, number, d, h, w};
 }
 
+// A warp takes a spot of the tile at a time: 8 rows by two runs of pixels.
+typedef struct { uint d, h, w; } Spot;
+
+INLINE Spot spot_at(uint number) {
+    const uint w = small_digit(&number, TILE_W / (2 * RUN_W)) * 2 * RUN_W, h = small_digit(&number, TILE_H / 8) * 8;
+    return (Spot){number, h, w};
+}
+
 INLINE void stage_image(local uchar *patch, global const ushort *image, Corner tile, const Sizes sizes) {
     const Corner at = {tile.g, tile.n, tile.d * STEP_D + CORNER_D, tile.h * STEP_H + CORNER_H, tile.w * STEP_W + CORNER_W};
-    stage(patch, SHAPE(IMAGE), SOURCE(IMAGE, image, at, C, D, H, W), at);
+    stage(patch, SHAPE(IMAGE), SOURCE(IMAGE, image, at, 0, C, D, H, W), at);
 }

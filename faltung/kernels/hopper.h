@@ -2,7 +2,7 @@
 //
 // The OpenCL compiler targets sm_90 and rejects what only sm_90a has. SM_90A hides such instructions in a comment,
 // which runtime/nvidia.py uncovers. Addresses in local memory are 32-bit numbers.
-#include "types.h"
+#include "warps.h"
 
 #define SM_90A(text) "/*@" text "@*/"
 #define TEXT_OF(value) #value
@@ -12,18 +12,6 @@
 #define MAP_BYTES 128
 #define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles: LINE elements
 #define BLOCK_BYTES (64 * LINE_BYTES)
-
-// The same in all threads of a warp, in a way that the compiler can see.
-INLINE uint warpgroup_index(void) {
-    uint index;
-    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(index) : "r"((uint)get_local_id(0) / WARPGROUP));
-    return index;
-}
-
-INLINE uint from_lane_xor(uint value, uint mask) {
-    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(mask));
-    return value;
-}
 
 #define RELEASE_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " TEXT(count) ";"))
 #define CLAIM_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " TEXT(count) ";"))
@@ -98,6 +86,11 @@ INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) 
     return ((address & 0x3ffff) / 16 + skipped_bytes / 16) | strides | 1ul << 62;
 }
 
+// The same for matrices of 8 rows by 16 bytes that are not swizzled, and lie this far apart in depth and across it.
+INLINE ulong plain_operand_at(uint address, uint depth_pitch, uint outer_pitch) {
+    return (address & 0x3ffff) / 16 | (ulong)(depth_pitch / 16) << 16 | (ulong)(outer_pitch / 16) << 32;
+}
+
 // sums += a * b, for 64 rows, a quarter of a line's terms and WGMMA_COLUMNS columns. The host writes the operand lists.
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1}, at sums[4 * j + ...].
 #define FLOAT_WGMMA(type, a_along_depth, b_along_depth) \
@@ -109,6 +102,12 @@ INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) 
     asm volatile(SM_90A("wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_COLUMNS)                          \
                         JOIN(wgmma_of_, OPERAND_TYPE)(a_along_depth, b_along_depth) ";")                 \
                  : WGMMA_SUMS(sums) : "l"(a), "l"(b))
+#define short_float16 "f16.f16"
+#define short_bfloat16 "bf16.bf16"
+#define WGMMA_FROM_REGISTERS(sums, a, b, b_is_transposed)                                                \
+    asm volatile(SM_90A("wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_COLUMNS) "k16.f32." JOIN(short_, OPERAND_TYPE) " " \
+                        WGMMA_REGISTERS ", 1, 1, 1, " TEXT(b_is_transposed) ";")                         \
+                 : WGMMA_SUMS(sums) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 #define WGMMA_BEGIN() asm volatile(SM_90A("wgmma.fence.sync.aligned;") : : : "memory")
 #define WGMMA_COMMIT() asm volatile(SM_90A("wgmma.commit_group.sync.aligned;") : : : "memory")
 #define WGMMA_WAIT(pending) asm volatile(SM_90A("wgmma.wait_group.sync.aligned " #pending ";") : : : "memory")

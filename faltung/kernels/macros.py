@@ -160,14 +160,15 @@ def register_limit(device: DeviceInfo, work_items: int) -> dict[str, int | str]:
     return {"MAX_REGISTERS": min(2**16 // round_up(work_items, 128) // 8 * 8, 255)} if "ptx" in device.features else {}
 
 
-def wgmma_operands(columns: int, dtype: DType) -> dict[str, int | str]:
+def wgmma_operands(columns: int, dtype: DType, a_in_registers: bool = False) -> dict[str, int | str]:
     """For hopper.h: the operand lists of a wgmma with this many columns, which the preprocessor cannot write."""
     count, constraint = columns // 2, "r" if is_integer(dtype) else "f"
-    registers = ", ".join(f"%{i}" for i in range(count))
+    last = count + (4 if a_in_registers else 1)
+    sums, a = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, last)))
     return {
         "WGMMA_COLUMNS": columns,
         "LINE": 128 // dtype.itemsize,
-        "WGMMA_REGISTERS": f'"{{{registers}}}, %{count}, %{count + 1}"',
+        "WGMMA_REGISTERS": f'"{{{sums}}}, {f"{{{a}}}" if a_in_registers else a}, %{last}"',
         "WGMMA_SUMS(sums)": ", ".join(f'"+{constraint}"((sums)[{i}])' for i in range(count)),
     }
 

@@ -39,8 +39,8 @@ DEFINE_PLACES(B)
 
 // The Place of a row of A or a column of B. One past the edge repeats the last run of `lanes`, and is never stored.
 INLINE Place outer_place(const Sizes sizes, Job job, bool of_a, index_t i, int lanes) {
-    if (of_a) return PLACE_FUNCTION(A, ROW)(sizes, job.part, min(job.row + i, (index_t)EXTENT(ROW, job.part) - lanes));
-    return PLACE_FUNCTION(B, COLUMN)(sizes, job.part, min(job.column + i, (index_t)EXTENT(COLUMN, job.part) - lanes));
+    if (of_a) return PLACE_FUNCTION(A, ROW)(sizes, job.part, min(job.row + i, (index_t)(EXTENT(ROW, job.part) - 1) & -lanes));
+    return PLACE_FUNCTION(B, COLUMN)(sizes, job.part, min(job.column + i, (index_t)(EXTENT(COLUMN, job.part) - 1) & -lanes));
 }
 
 // Past the job's depth, every element is outside.

@@ -12,16 +12,16 @@
 // Invariants
 //   - The copy engine yields 0 outside a tensor, so the main loop has no edge cases.
 //   - Tensor cores truncate as they add. With FLUSH_STEPS, their sums join plain totals after that many slices.
-#include "hopper.h"
-#include "product.h"
-
 #define ROW_BLOCKS (TILE_ROWS / 64 / CONSUMERS)
+#define ROW_BLOCK_PITCH 64
+#define WARP_COLUMNS TILE_COLUMNS
+#include "hopper.h"
+#include "warp_results.h"
+
 #define A_BYTES (TILE_ROWS * LINE_BYTES)
 #define STAGE_BYTES (A_BYTES + TILE_COLUMNS * LINE_BYTES)
-#define SUMS (TILE_COLUMNS / 2)
 #define PLANE_AT(turn) ((PLANES - (turn)) % PLANES)
 
-typedef VECTOR(sum_t, 8) octet_t;
 typedef struct { uint memory, stage, parity; } Ring;
 
 INLINE uint slice_of(Ring ring) { return ring.memory + ring.stage * STAGE_BYTES; }
@@ -124,83 +124,6 @@ INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint w
     if (steps > 0 && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
 }
 
-// `count` threads of a warp, `distance` apart, exchange words, so that the i-th ends with word i of each.
-INLINE void transpose_among_threads(uint *words, int count, int distance) {
-    UNROLL for (int bit = 1; bit < count; bit *= 2)
-        UNROLL for (int low = 0; low < count; low++) {
-            if (low & bit) continue;
-            const bool is_upper = get_local_id(0) & bit * distance;
-            const uint got = from_lane_xor(is_upper ? words[low] : words[low + bit], bit * distance);
-            words[low] = is_upper ? got : words[low], words[low + bit] = is_upper ? words[low + bit] : got;
-        }
-}
-
-INLINE uint4 transposed_among_four(uint4 mine) {
-    uint words[4] = {mine.x, mine.y, mine.z, mine.w};
-    transpose_among_threads(words, 4, 1);
-    return (uint4)(words[0], words[1], words[2], words[3]);
-}
-
-// A thread's sums in 32 columns of one of its 2 * ROW_BLOCKS rows: four pairs, 8 columns apart.
-INLINE octet_t pairs_of(sum_t sums[ROW_BLOCKS][SUMS], int row, int column) {
-    const sum_t *s = sums[row / 2] + column / 2 + row % 2 * 2;
-    return (octet_t)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]);
-}
-
-#if OUT_LANES == 8
-
-// Each thread stores runs of 8 columns.
-INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, EPILOGUE_PARAMETERS) {
-    const uint lane = get_local_id(0) % 32;
-    Target rows[2 * ROW_BLOCKS];
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8 + lane / 4);
-    UNROLL for (int j = 0; j < TILE_COLUMNS; j += 32) {
-        const Target column = column_target(sizes, job, job.column + j + lane % 4 * 8);
-        Channels channels;
-        if (COLUMNS_ARE_CHANNELS && column.count)
-            channels = channels_at(EPILOGUE_ARGUMENTS, site_add(rows[0].site, column.site), COLUMN_STEP(job), 8);
-        UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-            const Site site = site_add(rows[i].site, column.site);
-            octet_t run = pairs_of(sums, i, j);
-#if ROUND_FIRST  // half the words to exchange
-            const uint4 words = transposed_among_four(as_uint4(NARROW(OUT_TYPE, 8, run)));
-            if (rows[i].count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = words;
-#else
-            run.even = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.even)));
-            run.odd = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.odd)));
-            if (!rows[i].count || !column.count) continue;
-            if (!COLUMNS_ARE_CHANNELS) channels = channels_at(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), 8);
-            store_with(EPILOGUE_ARGUMENTS, channels, site, COLUMN_STEP(job), 8, run);
-#endif
-        }
-    }
-}
-
-#else
-
-// Each warp stores 32 columns of one row at a time.
-INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, EPILOGUE_PARAMETERS) {
-    const uint lane = get_local_id(0) % 32, own_column = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-        Target rows[8];
-        UNROLL for (int r = 0; r < 8; r++) {
-            if (r && r < rows[0].count) rows[r] = (Target){site_add(rows[r - 1].site, ROW_STEP(job)), 1};
-            else rows[r] = row_target(sizes, job, first_row + i / 2 * 64 + i % 2 * 8 + r);
-        }
-        UNROLL for (int j = 0; j < TILE_COLUMNS; j += 32) {
-            const Target column = column_target(sizes, job, job.column + j + own_column);
-            uint words[8];
-            vstore8(as_uint8(pairs_of(sums, i, j)), 0, words);
-            transpose_among_threads(words, 8, 4);
-            UNROLL for (int r = 0; r < 8; r++)
-                if (rows[r].count && column.count)
-                    store_one(EPILOGUE_ARGUMENTS, site_add(rows[r].site, column.site), REINTERPRET(sum_t, 1)(words[r]));
-        }
-    }
-}
-
-#endif
-
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
@@ -216,7 +139,7 @@ INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
 #else
         multiply(totals, &ring, steps, warpgroup);
 #endif
-        store_tile(totals, job, job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16, EPILOGUE_ARGUMENTS);
+        store_tile(totals, job, job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16, job.column, EPILOGUE_ARGUMENTS);
     }
 }
 
@@ -242,7 +165,7 @@ KERNEL product_wgmma(global const operand_t *a, global const operand_t *b, globa
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    const uint warpgroup = warpgroup_index();
+    const uint warpgroup = warp_index() / 4;
     if (warpgroup == CONSUMERS) {
 #ifdef CONSUMER_REGISTERS
         RELEASE_REGISTERS(PRODUCER_REGISTERS);

@@ -19,7 +19,7 @@ DEFINE_PLANE_STORE(store_channels, 8)
 KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
     Run run = run_at(sizes, work_item() / SHARERS, LANES);
     run.at[2] = (run.at[2] * SHARERS + work_item() % SHARERS) * 8;
-    if (!run.count || run.at[2] >= MERGED * CHANNELS) return;
+    if (!run.count || run.at[2] >= OUT_CHANNELS) return;
     Run from = run;
     if (MERGED > 1) {
         const index_t member = run.at[1] / FILTERS;

@@ -8,6 +8,7 @@ typedef INDEX index_t;
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define EACH(i, count) UNROLL for (int i = 0; i < (int)(count); i++)
 #define KERNEL __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) kernel void
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))  // as inline PTX takes it
 #define PASTE(a, b) a##b

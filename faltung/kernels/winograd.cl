@@ -8,7 +8,6 @@
 #include "planes.h"
 #include "walk.h"
 
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 #define IN_IMAGE(axis, block, i) \
     (((block) / GAP_##axis * STEP_##axis + (i)) * GAP_##axis + (block) % GAP_##axis - PAD_##axis)
 

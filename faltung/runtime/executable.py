@@ -19,7 +19,7 @@ class _Step:
         self.global_size, self.local_size = (launch.groups * launch.group_size,), (launch.group_size,)
         self.named = [(i, name) for i, name in enumerate(launch.buffers) if isinstance(name, str)]
         distinct = {maps for maps in launch.buffers if isinstance(maps, TensorMaps)}
-        self.maps: dict[object, Buffer] = {maps: device.upload(nvidia.encode(maps)) for maps in distinct}
+        self.maps: dict[object, Buffer] = {maps: device.upload(nvidia.encode(maps, device.handle)) for maps in distinct}
         with driver_call(f"preparing the kernel {launch.kernel}"):
             self.kernel = cl.Kernel(program, launch.kernel)
             for i, buffer in enumerate(launch.buffers):

@@ -2,41 +2,46 @@
 
 import ctypes
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from faltung.errors import DeviceError
 from faltung.plans import TensorMap, TensorMaps
 from faltung.problem.dtypes import Array
+from faltung.runtime import cache
 
 MAP_BYTES = 128
-_OPEN, _CLOSE = "/*@", "@*/"
+_OPEN, _CLOSE = b"/*@", b"@*/"
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. Copies only move bits.
 _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 3, 2, 0
+_MANNER = (_NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
 _PLACEHOLDER_ADDRESS = 1 << 32
+# The encoder takes 0.2 s to start and no time after that, so only a process's first results are kept on disk.
+_CACHED_ENCODINGS, _encodings = 16, itertools.count()
 
 
-def is_hidden_in(text: str) -> bool:
-    """Whether a source hides sm_90a instructions from the OpenCL compiler, which rejects them, in PTX comments."""
-    return _OPEN in text
+def amended(binary: bytes, text: str) -> bytes:
+    """A program's PTX with what its source could not tell the OpenCL compiler. Other programs stay as they are.
 
-
-def register_limits(text: str) -> list[int]:
-    """The program's limit, if it has one. Left alone, the compiler spends registers until few work-groups fit."""
-    return [int(count) for count in re.findall(r"^#define MAX_REGISTERS (\d+)$", text, re.MULTILINE)]
-
-
-def retarget(ptx: bytes) -> bytes:
-    """The PTX for sm_90a, with the hidden instructions uncovered.
-
-    One resident work-group a multiprocessor fixes the register count at entry, which `setmaxnreg` needs.
+    Left alone, the assembler spends registers until few work-groups fit, so MAX_REGISTERS becomes its limit.
+    Instructions of sm_90a, which the compiler rejects, come out of their comments. One resident work-group a
+    multiprocessor fixes the register count at entry, which `setmaxnreg` needs.
     """
-    text = re.sub(r"\.target sm_\w+", ".target sm_90a", ptx.decode())
-    text = re.sub(r"(\.reqntid [^\n]*)", r"\1\n.minnctapersm 1", text)
-    return text.replace(_OPEN, "").replace(_CLOSE, "").encode()
+    limit = re.search(r"^#define MAX_REGISTERS (\d+)$", text, re.MULTILINE)
+    directive = f".maxnreg {limit[1]}" if limit and b".maxnreg" not in binary else ""
+    if _OPEN + b"wgmma" in binary:
+        binary = for_hopper(binary).replace(_OPEN, b"").replace(_CLOSE, b"")
+        directive = directive if limit else ".minnctapersm 1"
+    return re.sub(rb"(\.reqntid [^\n]*)", rb"\1\n" + directive.encode(), binary) if directive else binary
+
+
+def for_hopper(ptx: bytes) -> bytes:
+    return re.sub(rb"\.target sm_\w+", b".target sm_90a", ptx)
 
 
 def _check(status: int, call: str) -> None:
@@ -74,24 +79,30 @@ def _encode_one(cuda: ctypes.CDLL, recipe: TensorMap) -> Array:
         _array(ctypes.c_uint64, recipe.shape),
         _array(ctypes.c_uint64, (stride * itemsize for stride in recipe.strides)),
     )
-    manner = (_NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
     if recipe.corners:
         lower, upper = (_array(ctypes.c_int, corner) for corner in zip(*recipe.corners, strict=True))
         steps = _array(ctypes.c_uint32, (1, *recipe.steps, 1))
-        status = cuda.cuTensorMapEncodeIm2col(*tensor, lower, upper, *recipe.box, steps, *manner)
+        status = cuda.cuTensorMapEncodeIm2col(*tensor, lower, upper, *recipe.box, steps, *_MANNER)
     else:
         box, steps = _array(ctypes.c_uint32, recipe.box), _array(ctypes.c_uint32, [1] * rank)
-        status = cuda.cuTensorMapEncodeTiled(*tensor, box, steps, *manner)
+        status = cuda.cuTensorMapEncodeTiled(*tensor, box, steps, *_MANNER)
     _check(status, f"encoding {recipe}")
     return descriptor
 
 
-def encode(maps: TensorMaps) -> Array:
-    """The contents of the buffer. OpenCL does not tell the host an address, so kernels put those in themselves."""
+def _encode_all(recipes: tuple[TensorMap, ...]) -> bytes:
     cuda, context = _driver()
     _check(cuda.cuCtxPushCurrent_v2(context), "cuCtxPushCurrent")
     try:
-        descriptors = [_encode_one(cuda, recipe) for recipe in maps.recipes]
+        return b"".join(_encode_one(cuda, recipe).tobytes() for recipe in recipes)
     finally:
         cuda.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-    return np.tile(np.concatenate(descriptors), maps.copies)
+
+
+def encode(maps: TensorMaps, device: cl.Device) -> Array:
+    """The contents of the buffer. OpenCL does not tell the host an address, so kernels put those in themselves."""
+    path = cache.file_for(device, repr((maps.recipes, _MANNER))) if next(_encodings) < _CACHED_ENCODINGS else None
+    if (descriptors := cache.read(path)) is None:
+        descriptors = _encode_all(maps.recipes)
+        cache.write(path, descriptors)
+    return np.tile(np.frombuffer(descriptors, np.uint8), maps.copies)

@@ -27,10 +27,13 @@ def _channels_are_adjacent(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return None if strides == (1, 1) else Refusal("strides of x and y between groups", (1, 1), strides, "channels last")
 
 
-DEPTHWISE_WITH_CHANNELS_LAST = (
+DEPTHWISE = (
     at_most("channels in a group", lambda problem: problem.w.shape[CHANNEL], 1),
     at_most("filters in a group", lambda problem: problem.w.shape[ITEM], 1),
     at_least("batch", lambda problem: problem.batch, 1),
+)
+DEPTHWISE_WITH_CHANNELS_LAST = (
+    *DEPTHWISE,
     _channels_are_adjacent,
     at_most("stride", lambda problem: max(problem.stride), 4),
 )

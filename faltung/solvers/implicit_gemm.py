@@ -19,15 +19,16 @@ _BLOCK_DEPTH = 2**12
 _STRIP_ROWS = 6
 
 
-def _launch(
+def placed_launch(
     kernel: str,
     product: Product,
     device: DeviceInfo,
     tiling: Tiling,
     group_size: int,
-    defines: Mapping[str, int],
+    defines: Mapping[str, int | str],
     sizes: Mapping[str, int],
 ) -> Launch:
+    """For a kernel that uses places.h."""
     places: dict[str, int | str] = {
         f"BORDER_{axis}": border for axis, border in zip("DHW", product.borders, strict=True)
     }
@@ -86,7 +87,7 @@ class _Tiles:
         defines |= dict(LONG_SUMS=tiling.split_depth > LONGEST_SERIAL_SUM, BLOCK_DEPTH=_BLOCK_DEPTH)
         for name, (tensor, _) in product.operands.items():
             defines[f"{name}_LANES"] = 4 if product.is_aligned(tensor, product.fastest(tensor), 4) else 1
-        return _launch("product_tiles", product, device, tiling, _group_size(config), defines, {})
+        return placed_launch("product_tiles", product, device, tiling, _group_size(config), defines, {})
 
 
 class _Panels:
@@ -123,7 +124,7 @@ class _Panels:
         for name, (tensor, _) in product.operands.items():
             span = product.tensors[tensor].span
             sizes |= {f"{name}_LOWEST": span.start, f"{name}_END": span.stop}
-        return _launch("product_panels", product, device, tiling, 1, defines, sizes)
+        return placed_launch("product_panels", product, device, tiling, 1, defines, sizes)
 
 
 GEMM_SPACE = _Tiles.space | _Panels.space

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import BFLOAT16, FLOAT32, INT8, Epilogue, Problem, Tensor
+from faltung.problem import BFLOAT16, FLOAT32, INT8, DType, Epilogue, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
+from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
 from faltung.solvers.tensor_maps import TAPS, has_lines_along_rows, is_mappable, line_of, pitch_of, plane_stride
@@ -55,10 +56,10 @@ class Packing:
         problem = self.product.problem
         return self.planes > 1 or (problem.dtype != INT8 and problem.result.dtype == FLOAT32)
 
-    @property
-    def copied_bytes(self) -> list[int]:
-        packing = [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
-        return packing + ([2 * self.result.nbytes] if self.result else [])
+    def copying_ms(self, device: DeviceInfo) -> float:
+        sizes = [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
+        sizes += [2 * self.result.nbytes] if self.result else []
+        return sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in sizes)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -84,6 +85,12 @@ def _along_rows(product: Product) -> Product | None:
     return rows if fits and 3 * round_up(pixels, line) <= 4 * pixels else None
 
 
+def room_for(name: str, shape: tuple[int, ...], dtype: DType, workspace: Workspace, planes: int = 1) -> Tensor:
+    """For a copy of one of a product's tensors, with its channels last and padded to 16 bytes."""
+    order = _WEIGHTS_ORDER if name == WEIGHTS else _IMAGE_ORDER
+    return workspace.take(dtype, shape, order, planes, pitch_of(dtype), packed=name == WEIGHTS)
+
+
 def planes_of(problem: Problem) -> int:
     """Two planes of float32 have 16 bits, which is more than TF32 allows itself."""
     return 1 if problem.dtype != FLOAT32 else 2 if problem.allow_tf32 else 3
@@ -103,8 +110,7 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
     for name, _ in product.operands.values():
         view, is_weights = product.tensors[name], name == WEIGHTS
         if planes > 1 or (is_weights and count > 1) or not is_mappable(name, view, has_lines_along_rows(product, name)):
-            order = _WEIGHTS_ORDER if is_weights else _IMAGE_ORDER
-            target = workspace.take(dtype, view.shape, order, planes, pitch_of(dtype), packed=is_weights)
+            target = room_for(name, view.shape, dtype, workspace, planes)
             copies.append((product_of(problem).tensors[name] if is_weights else view, target))
             product = product.with_tensor(name, target)
     result = product.problem.result
@@ -135,9 +141,13 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
         order,
         lanes=lanes,
         sharers=sharers,
-        defines=dict(PLANES=planes, SOURCE_ALIGNED=merged == 1 and source.is_aligned([CHANNEL], 8)),
+        defines=dict(PLANES=planes, SOURCE_ALIGNED=source.shape == target.shape and source.is_aligned([CHANNEL], 8)),
         sizes=dict(
-            CHANNELS=source.shape[CHANNEL], MERGED=merged, FILTERS=source.shape[ITEM], PLANE_STRIDE=plane_stride(target)
+            CHANNELS=source.shape[CHANNEL],
+            OUT_CHANNELS=target.shape[CHANNEL],
+            MERGED=merged,
+            FILTERS=source.shape[ITEM],
+            PLANE_STRIDE=plane_stride(target),
         ),
         reach=target.offset + planes * plane_stride(target),
         weights_only=target.buffer == PACKED,

@@ -1,120 +1,106 @@
 """Direct convolution on tensor cores, from patches in local memory: thin layers, small groups and narrow volumes."""
 
 import functools
-import math
-from dataclasses import asdict
 
-from faltung.kernels.macros import ceil_div, launch, register_limit
+from faltung.kernels.macros import launch, register_limit, round_up, wgmma_operands
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BFLOAT16, FLOAT16, Problem
+from faltung.problem import BFLOAT16, FLOAT16, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
-from faltung.solvers.fragments import Tile, layer_of, tile_for
+from faltung.solvers.cost import launch_ms
+from faltung.solvers.fragment_tiles import Tile, tile_for
+from faltung.solvers.fragments import layer_of
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
-from faltung.solvers.splits import LONGEST_TENSOR_SUM, in_splits
+from faltung.solvers.splits import in_splits
 from faltung.solvers.workspace import Workspace
 
-_UNIT_BYTES, _UNIT_REGISTERS = 227 * 1024, 2**16  # of a multiprocessor on Hopper
-_MOST_BLOCKS = {False: 16, True: 28}  # of sums in a warp, by whether they are of a weight gradient
+_UNROLLED_PRODUCTS = 160
 
 
-def _resident(tile: Tile) -> int:
-    registers = 48 + 5 * tile.blocks_m * tile.config.blocks_n
-    return max(min(_UNIT_BYTES // (tile.local_bytes + 1024), _UNIT_REGISTERS // (32 * tile.warps * registers), 6), 1)
-
-
-def _walkers(tile: Tile, device: DeviceInfo) -> int:
-    rounds = ceil_div(tile.tiles, max(_resident(tile) * device.compute_units // tile.families, 1))
-    if tile.layer.to_weights:
-        rounds = min(rounds, max(LONGEST_TENSOR_SUM * tile.sharers // (tile.d * tile.h * tile.w), 1))
-    return ceil_div(tile.tiles, rounds)
-
-
-def _launch(problem: Problem, device: DeviceInfo, tile: Tile, walkers: int) -> Launch:
-    """A weight gradient writes the layer's own groups, and the other directions read them."""
-    layer, product, stores = tile.layer, tile.layer.product, tile.stores
-    defines, sizes = rows.macros(product, device)
-    defines |= {f"TILE_{axis.upper()}": getattr(tile, axis) for axis in "gndhw"}
-    defines |= dict(BLOCKS_M=tile.blocks_m, BLOCKS_N=tile.config.blocks_n, SHARERS=tile.sharers, MERGED=layer.merged)
-    defines |= dict(OUT_LANES=stores.lanes, OUT_ALIGNED=True, RESULT_CHANNELS_LAST=product.problem.result.channels_last)
-    defines |= dict(GATHERS_RESULTS=stores.gathers, TASK_LANES=stores.task_lanes)
-    defines |= dict(RESULT_ROW_PITCH=stores.row_pitch, RESULT_PLANE_PITCH=stores.plane_pitch)
-    defines |= register_limit(device, 32 * tile.warps * _resident(tile))
-    for i, axis in enumerate("DHW"):
-        defines |= {
-            f"WINDOW_{axis}": layer.window[i],
-            f"GAP_{axis}": layer.gaps[i],
-            f"CORNER_{axis}": product.reaches[i].start,
-        }
-    for name, patch in tile.patches.items():
-        defines |= {f"{name}_{field}".upper(): value for field, value in asdict(patch).items()}
-    splits = walkers * tile.sharers if layer.to_weights else 1
-    other = (
-        {"FEATURES": product.tensors[FEATURES]}
-        if layer.to_weights
-        else {"WEIGHTS": product_of(problem).tensors[WEIGHTS]}
+def _image_defines(tile: Tile, weights: Tensor) -> dict[str, int | str]:
+    layer, stores, config = tile.layer, tile.stores, tile.config
+    products = layer.pairs * layer.slides * config.run * (1 if config.wgmma else config.blocks)
+    is_copied = layer.padded > 4 and weights.is_aligned([CHANNEL], 8)
+    return dict(
+        PAIR_LOOP="UNROLL" if products <= _UNROLLED_PRODUCTS else "ROLLED",
+        WEIGHTS_ARE_COPIED=is_copied,
+        COLUMNS_FIRST=tile.n if weights.order[-1] == ITEM else 8 if is_copied else 2,
+        RESULT_CHANNELS_LAST=layer.product.problem.result.channels_last,
+        GATHERS_RESULTS=stores.elements > 0,
+        TASK_LANES=stores.task_lanes,
+        RESULT_ELEMENTS=max(stores.elements, 1),
+        RESULT_ROW_PITCH=stores.row_pitch,
+        RESULT_PLANE_PITCH=stores.plane_pitch,
+        RESULT_DOWN=stores.down,
     )
-    kernel = "patch_mma_weights" if layer.to_weights else "patch_mma"
+
+
+def _launch(problem: Problem, tile: Tile) -> Launch:
+    """A weight gradient writes the layer's own groups, and the other directions read them."""
+    layer, product, device, config = tile.layer, tile.layer.product, tile.device, tile.config
+    defines, sizes = rows.macros(product, device)
+    defines |= {f"TILE_{axis.upper()}": size for axis, size in tile.size.items()}
+    defines |= dict(RUN_W=config.run, BLOCKS_N=config.blocks, BUFFERS=config.buffers, WITH_WGMMA=config.wgmma)
+    defines |= dict(MERGED=layer.merged, TEAM_SIZE=tile.team_size, OUT_LANES=tile.stores.lanes, OUT_ALIGNED=True)
+    defines |= register_limit(device, tile.team_size * config.teams)
+    if config.wgmma:
+        defines |= wgmma_operands(8 * config.blocks, problem.dtype, a_in_registers=True)
+    for axis, taps, gap, reach in zip("DHW", layer.window, layer.gaps, product.reaches, strict=True):
+        defines |= {f"WINDOW_{axis}": taps, f"GAP_{axis}": gap, f"CORNER_{axis}": reach.start}
+    for name, patch in tile.patches.items():
+        defines |= patch.defines(name)
+    if layer.to_weights:
+        kernel, other, splits = "patch_mma_weights", {"FEATURES": product.tensors[FEATURES]}, tile.groups
+        defines |= dict(BLOCKS_M=tile.blocks_m, PAIR_WARPS=tile.pair_warps, SHARERS=tile.sharers)
+    else:
+        kernel, other, splits = "patch_mma", {"WEIGHTS": product_of(problem).tensors[WEIGHTS]}, 1
+        defines |= _image_defines(tile, other["WEIGHTS"])
     return launch(
         f"{kernel}.cl",
         kernel,
         problem if layer.to_weights else product.problem,
         device,
         {"IMAGE": product.tensors[IMAGE], **other},
-        groups=tile.families * walkers,
-        group_size=32 * tile.warps,
+        groups=tile.families * tile.groups,
+        group_size=tile.team_size * tile.teams,
         defines=defines,
-        sizes=sizes | dict(WALKERS=walkers, SPLIT_STRIDE=problem.result.size * (splits > 1)),
-        reach=problem.result.offset + splits * problem.result.size,
+        sizes=sizes | dict(WALKERS=tile.groups * tile.teams, SPLIT_STRIDE=problem.result.size * (splits > 1)),
+        reach=max(problem.result.offset + splits * problem.result.size, 4 * tile.tiles),
     )
-
-
-def _tile_clocks(tile: Tile) -> float:
-    """Of a multiprocessor that has other work-groups to fill its waits."""
-    layer, m, n = tile.layer, tile.blocks_m, tile.config.blocks_n
-    steps = tile.tasks * (tile.d * tile.h * tile.w // 16 if layer.to_weights else layer.unit_pairs)
-    multiplying = steps * max(1.7 * m * n, 4 * m + 2 * n + 1) * max(1, math.sqrt(16 / (tile.warps * _resident(tile))))
-    pieces = [(p.depth * p.rows * p.columns * tile.g * ceil_div(p.padded, 8), p) for p in tile.patches.values()]
-    staging = sum(count * (0.35 if patch.is_aligned else 0.5 + min(layer.channels, 8) / 14) for count, patch in pieces)
-    stores, results = tile.stores, tile.g * min(tile.n, layer.columns) * tile.d * tile.h * tile.w / 32
-    splits_sectors = not layer.product.problem.result.channels_last and tile.w * layer.product.phases[2] % 16
-    gathering = (
-        3 / stores.task_lanes + 7 / stores.lanes + (12 / tile.w if splits_sectors and tile.count("w") > 1 else 0) * 8
-    )
-    storing = (
-        0 if layer.to_weights else results * (0.5 + (gathering if stores.gathers else 1.5 if stores.lanes >= 4 else 50))
-    )
-    return multiplying + staging + storing + 2500 / _resident(tile)
 
 
 @functools.lru_cache(maxsize=64)
 def _space(space: Space, problem: Problem, device: DeviceInfo) -> Space:
-    layer = layer_of(problem)
+    layer, width = layer_of(problem), layer_of(problem).product.grid[2]
+    least_width = min(round_up(width, 2 * run) for run in (4, 7))
 
     def suits(config: Config) -> bool:
-        has_room = config.blocks_m * config.blocks_n <= _MOST_BLOCKS[layer.to_weights]
-        is_shaped = config.blocks_m >= 3 if layer.to_weights else config.blocks_m in (1, 2, 4)
-        can_have = config.kilobytes < 100 or "wgmma" in device.features
-        return (
-            has_room
-            and is_shaped
-            and can_have
-            and layer.columns.bit_length() - 7 <= config.blocks_n < layer.columns / 4 + 1.1
-        )
+        if config.wgmma and ("wgmma" not in device.features or config.blocks < 4):
+            return False
+        if (
+            not min(layer.columns.bit_length() - 4, 3)
+            <= config.blocks.bit_length()
+            <= (layer.columns + 7).bit_length() - 3
+        ):
+            return False
+        if config.run > 2 and round_up(width, 2 * config.run) > 1.1 * least_width:
+            return False
+        if layer.to_weights:
+            is_even = config.pairs == 1 or layer.pairs % config.pairs == 0
+            return is_even and config.teams <= (1 if config.wgmma else 3) and config.run > 1
+        is_wide = config.run * config.blocks >= 4 or layer.product.steps[2] > 1
+        return config.pairs == 1 and config.teams > 1 and (config.run > 1 or config.blocks == 8) and is_wide
 
-    tiles = {config: tile_for(problem, device, config) for config in space.where("suits the layer", suits)}
-    distinct = {(t.g, t.n, t.d, t.h, t.w, t.blocks_m, c.blocks_n): c for c, t in reversed(tiles.items()) if t}
-    return space.where("gives a tile of its own", set(distinct.values()).__contains__)
+    return space.where("suits the layer", suits).where("a tile fits", lambda c: bool(tile_for(problem, device, c)))
 
 
 class PatchMma(Solver):
-    """A warp sums `blocks_m` by `blocks_n` blocks of 16 x 8, and a work-group takes up to `kilobytes`."""
+    """A warp sums a `run` of pixels, or else `pairs` of strands, by `blocks` of columns. `teams` are resident."""
 
-    name, id, family = "patch_mma", 1008, Family.DIRECT
+    name, id, family, revision = "patch_mma", 1008, Family.DIRECT, 2
     requires = (
         feature("ptx"),
         one_of("dtype", FLOAT16, BFLOAT16),
@@ -124,7 +110,9 @@ class PatchMma(Solver):
         at_least("channels or filters in a group", lambda problem: max(problem.w.shape[ITEM : CHANNEL + 1]), 2),
         at_most("stride", lambda problem: max(problem.stride), 8),
     )
-    space = Space(blocks_m=(1, 2, 3, 4, 7, 14), blocks_n=(1, 2, 4, 8), kilobytes=(36, 55, 74, 112, 160))
+    space = Space(
+        run=(1, 2, 4, 7), pairs=(1, 2, 3), blocks=(1, 2, 4, 8), teams=(1, 2, 3, 4, 6), buffers=(1, 2), wgmma=(0, 1)
+    )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         return _space(self.space, problem, device)
@@ -132,22 +120,10 @@ class PatchMma(Solver):
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         tile = tile_for(problem, device, config)
         assert tile is not None
-        walkers, layer = _walkers(tile, device), tile.layer
-        groups_each = ceil_div(walkers * tile.families, device.compute_units)
-        weights = tile.g * tile.n * layer.unit_pairs * 16 * tile.sharers  # staged, or written
-        working = (
-            groups_each * (ceil_div(tile.tiles, walkers) * _tile_clocks(tile) + 0.5 * weights) * 1e-3 / device.clock_mhz
-        )
-        overlap = 1.2 + _resident(tile) / 3
-        moving = traffic_ms(problem.nbytes, device)
-        return (1 + layer.to_weights) * launch_ms(device) + overlapped_ms(working, moving, overlap)
+        return (1 + tile.layer.to_weights) * launch_ms(device) + tile.time_ms
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         tile, workspace = tile_for(problem, device, config), Workspace(device)
         assert tile is not None
-        walkers = _walkers(tile, device)
-        splits = walkers * tile.sharers if tile.layer.to_weights else 1
-        order = (GROUP, ITEM, *SPATIAL, CHANNEL)
-        return workspace.plan(
-            in_splits(problem, device, workspace, splits, order, lambda part: [_launch(part, device, tile, walkers)])
-        )
+        splits, order = tile.groups if tile.layer.to_weights else 1, (GROUP, ITEM, *SPATIAL, CHANNEL)
+        return workspace.plan(in_splits(problem, device, workspace, splits, order, lambda part: [_launch(part, tile)]))

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BFLOAT16, FLOAT64, FORWARD, Epilogue, Problem, Tensor
+from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT64, Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
 from faltung.solvers.chunks import chunks
 from faltung.solvers.interpolation import Matrix, Transforms, transposed
+from faltung.solvers.product import spans, without_data_gradient
 from faltung.solvers.tensor_maps import pitch_of, plane_stride
 from faltung.solvers.workspace import Workspace
 
@@ -19,19 +20,6 @@ Axes = tuple[Transforms, Transforms]
 
 _CHANNELS_LAST, _PIXELS_LAST = (GROUP, ITEM, *SPATIAL, CHANNEL), (GROUP, CHANNEL, ITEM, *SPATIAL)
 _FILTERS_LAST = (GROUP, *SPATIAL, CHANNEL, ITEM)
-
-
-def spans(problem: Problem) -> list[int]:
-    return [(taps - 1) * dilation for taps, dilation in zip(problem.filter_size, problem.dilation, strict=True)]
-
-
-def _as_forward(problem: Problem) -> Problem:
-    """With stride 1, the data gradient is a forward pass with the filter flipped and its channels exchanged."""
-    w = problem.w.swap(ITEM, CHANNEL)
-    for axis in SPATIAL:
-        w = w.take(axis, range(w.shape[axis])[::-1])
-    padding = tuple(span - pad for span, pad in zip(spans(problem), problem.padding, strict=True))
-    return replace(problem, direction=FORWARD, x=problem.y, w=w, y=problem.x, padding=padding)
 
 
 def _cropped(chunk: Problem) -> Problem:
@@ -106,7 +94,7 @@ def _spelled(matrix: Matrix, problem: Problem) -> str:
 @functools.lru_cache(maxsize=32)
 def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int) -> Points:
     """With several planes, the operands of the products are the first of them."""
-    problem = _as_forward(problem) if problem.direction is BACKWARD_DATA else problem
+    problem = without_data_gradient(problem)
     workspace, exact, to_weights = Workspace(device), sum_type(problem.dtype), problem.direction is BACKWARD_WEIGHTS
     groups, (filters, channels) = problem.groups * math.prod(axis.points for axis in axes), problem.w.shape[1:3]
     is_kept = (True, *(axis.points == 1 for axis in axes))

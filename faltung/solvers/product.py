@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, round_up
-from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, DEPTH, HEIGHT, ITEM, WIDTH
+from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Problem, Tensor
+from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
 
 PIXEL, TAP, FILTER = "pixel", "tap", "filter"
 IMAGE, WEIGHTS, FEATURES = "image", "weights", "features"
@@ -170,6 +170,11 @@ class Product:
         digits = self.digits(self.result, TAP if self.result == WEIGHTS else PIXEL)
         return min(tensor.run(digits)[0] for tensor in (self.problem.result, *self.problem.epilogue.tensors.values()))
 
+    @property
+    def partials_order(self) -> tuple[int, ...]:
+        """For the partial sums of splits, where taps hold their channels last: the columns are adjacent."""
+        return (GROUP, ITEM, *SPATIAL, CHANNEL) if self.roles[:2] == (FILTER, TAP) else self.problem.result.order
+
     def stores_aligned(self, lanes: int) -> bool:
         columns = self.roles[1]
         return self.is_aligned(self.result, columns, lanes) and (columns == FILTER or self.result_run % lanes == 0)
@@ -226,6 +231,22 @@ class Product:
             SPLIT_DEPTH=tiling.split_depth,
             SPLIT_STRIDE=len(problem.result.span) if tiling.splits > 1 else 0,
         )
+
+
+def spans(problem: Problem) -> list[int]:
+    """Per axis, from the first tap to the last."""
+    return [(taps - 1) * dilation for taps, dilation in zip(problem.filter_size, problem.dilation, strict=True)]
+
+
+def without_data_gradient(problem: Problem) -> Problem:
+    """With stride 1, that is a forward pass with the filter flipped and its channels exchanged."""
+    if problem.direction is not BACKWARD_DATA:
+        return problem
+    w = problem.w.swap(ITEM, CHANNEL)
+    for axis in SPATIAL:
+        w = w.take(axis, range(w.shape[axis])[::-1])
+    padding = tuple(span - pad for span, pad in zip(spans(problem), problem.padding, strict=True))
+    return replace(problem, direction=FORWARD, x=problem.y, w=w, y=problem.x, padding=padding)
 
 
 @functools.lru_cache(maxsize=64)

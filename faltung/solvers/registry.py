@@ -7,10 +7,12 @@ from faltung.errors import ArgumentError, DTypeError, SettingError
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from faltung.solvers.base import Solver
 from faltung.solvers.depthwise import Depthwise
+from faltung.solvers.depthwise_bands import DepthwiseBands
 from faltung.solvers.depthwise_strips import DepthwiseStrips
 from faltung.solvers.direct import Direct
 from faltung.solvers.im2col import Im2col
 from faltung.solvers.implicit_gemm import ImplicitGemm
+from faltung.solvers.mma import Mma
 from faltung.solvers.naive import Naive
 from faltung.solvers.patch_mma import PatchMma
 from faltung.solvers.requirements import Refusal
@@ -32,6 +34,8 @@ _solvers: list[Solver] = [
     Direct(),
     PatchMma(),
     DepthwiseStrips(),
+    Mma(),
+    DepthwiseBands(),
 ]
 _BUILT_IN = len(_solvers)
 

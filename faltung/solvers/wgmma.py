@@ -7,13 +7,12 @@ from dataclasses import replace
 from faltung.kernels.macros import ceil_div, launch, wgmma_operands
 from faltung.plans import DeviceInfo, Launch, Plan, TensorMaps
 from faltung.problem import BFLOAT16, FLOAT16, FLOAT32, INT8, Problem
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
+from faltung.problem.tensor import CHANNEL
 from faltung.solvers import tensor_maps
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.groups import diagonal_blocks
 from faltung.solvers.packing import Packing, groups_to_merge, packing_for, repack, turn
-from faltung.solvers.product import FILTER, IMAGE, TAP, WEIGHTS, Product, Tiling, product_of
+from faltung.solvers.product import FILTER, IMAGE, WEIGHTS, Product, Tiling, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, add_splits, in_splits, schedule
@@ -62,13 +61,13 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
     return schedule(product, engine, device, packing.workspace.free_bytes)
 
 
-def _stores(product: Product) -> dict[str, int | str]:
-    """Stores fill whole sectors: a thread stores a run of 8 narrow elements, or a warp 32 neighbours."""
+def warp_stores(product: Product) -> dict[str, int | str]:
+    """Stores fill whole sectors: a thread stores a run of 8 narrow elements or 2 wide ones, or a warp 32."""
     itemsize = product.problem.result.dtype.itemsize
-    in_runs = itemsize <= 2 and product.stores_aligned(8)
+    in_runs = product.stores_aligned(8)
     rounds_first = in_runs and itemsize == 2 and not product.problem.epilogue.parts
     manner = dict(ROUND_FIRST=rounds_first, COLUMNS_ARE_CHANNELS=product.roles[1] == FILTER)
-    return dict(OUT_LANES=8 if in_runs else 1, OUT_ALIGNED=in_runs, **manner)
+    return dict(OUT_LANES=1 if not in_runs else 8 if itemsize <= 2 else 2, OUT_ALIGNED=in_runs, **manner)
 
 
 def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
@@ -83,7 +82,7 @@ def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
 
 def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling, packing: Packing) -> Launch:
     planes = packing.planes
-    defines = product.defines() | _engine_defines(product, config) | _stores(product)
+    defines = product.defines() | _engine_defines(product, config) | warp_stores(product)
     defines |= dict(PLANES=planes, FLUSH_STEPS=_FLUSH_STEPS // _PAIRS[planes] * packing.flushes)
     defines |= dict(
         MAP_RANK=tensor_maps.map_rank(product), STACKS_GROUPS=tensor_maps.stacks_groups(product.tensors[IMAGE])
@@ -140,9 +139,7 @@ def multiply(
         partials = replace(packed.w, dtype=FLOAT32, offset=room.offset)
         adding = add_splits(problem, device, diagonal_blocks(partials, problem.w), tiling.splits, size)
         return [*main(replace(packed, w=partials)), adding]
-    by_taps = packing.product.roles[:2] == (FILTER, TAP)
-    order = (GROUP, ITEM, *SPATIAL, CHANNEL) if by_taps else packed.result.order
-    return in_splits(packed, device, workspace, tiling.splits, order, main)
+    return in_splits(packed, device, workspace, tiling.splits, packing.product.partials_order, main)
 
 
 class Wgmma(Solver):
@@ -170,8 +167,7 @@ class Wgmma(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         packing = packing_for(problem, device)
-        copying = sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in packing.copied_bytes)
-        return copying + schedule_for(packing, device, config)[0]
+        return packing.copying_ms(device) + schedule_for(packing, device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         packing = packing_for(problem, device)

@@ -12,7 +12,8 @@ from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.implicit_gemm import GEMM_SPACE, gemm_launches, gemm_ms, gemm_space
 from faltung.solvers.interpolation import transforms
 from faltung.solvers.packing import as_packed, planes_of
-from faltung.solvers.points import Points, points_for, spans
+from faltung.solvers.points import Points, points_for
+from faltung.solvers.product import spans
 from faltung.solvers.requirements import Requirement, at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits

@@ -6,24 +6,27 @@ import torch
 
 from faltung.errors import ArgumentError, ShapeError
 from faltung.torch import operators
+from faltung.torch.tensors import Geometry
 
 PerAxis = int | Sequence[int]
 
 
-def _per_axis(name: str, value: PerAxis, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
+def _per_axis(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
+    if type(value) is tuple and len(value) == rank:
+        return value
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, rank):
         raise ArgumentError(f"{name} is {value!r}, but must be one value or {rank}.")
     return values * (rank // len(values))
 
 
-def _padding(padding: PerAxis | str, taps: Sequence[int], stride: list[int], dilation: list[int]) -> list[list[int]]:
-    if not isinstance(padding, str):
-        return [_per_axis("padding", padding, len(taps))] * 2
-    if padding != "valid" and (padding != "same" or max(stride) > 1):
-        raise ArgumentError(f"padding is {padding!r}. Use numbers, 'valid', or 'same' with stride 1.")
-    totals = [gap * (size - 1) * (padding == "same") for size, gap in zip(taps, dilation, strict=True)]
-    return [[total // 2 for total in totals], [total - total // 2 for total in totals]]
+def _named_padding(
+    name: str, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> list[tuple[int, ...]]:
+    if name != "valid" and (name != "same" or max(stride) > 1):
+        raise ArgumentError(f"padding is {name!r}. Use numbers, 'valid', or 'same' with stride 1.")
+    totals = [gap * (size - 1) * (name == "same") for size, gap in zip(taps, dilation, strict=True)]
+    return [tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)]
 
 
 def convolve(
@@ -38,17 +41,21 @@ def convolve(
     output_padding: PerAxis | None = None,
 ) -> torch.Tensor:
     """Transposed if there is an `output_padding`."""
-    if w.dim() != rank + 2 or x.dim() - rank not in (1, 2):
+    axes, kind = x.dim() - rank, "cuda" if x.is_cuda else "cpu"
+    if w.dim() != rank + 2 or axes not in (1, 2):
         raise ShapeError(f"A {rank}-D convolution cannot take input {tuple(x.shape)} and weight {tuple(w.shape)}.")
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, w, bias = x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype)
+    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        x, w, bias = x if x.dtype == dtype else x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype)
     steps, gaps = _per_axis("stride", stride, rank), _per_axis("dilation", dilation, rank)
-    extra = _per_axis("output_padding", output_padding or 0, rank)
-    geometry = (steps, *_padding(padding, w.shape[2:], steps, gaps), gaps, output_padding is not None, extra, groups)
-    is_batched = x.dim() == rank + 2
-    y = operators.convolve(x if is_batched else x[None], w, bias, *geometry)
-    return y if is_batched else y[0]
+    if isinstance(padding, str):
+        before, after = _named_padding(padding, w.shape[2:], steps, gaps)
+    else:
+        before = after = _per_axis("padding", padding, rank)
+    extra = (0,) * rank if output_padding is None else _per_axis("output_padding", output_padding, rank)
+    geometry = Geometry(steps, before, after, gaps, output_padding is not None, extra, groups)
+    y: torch.Tensor = operators.convolve(x if axes == 2 else x[None], w, bias, geometry)
+    return y if axes == 2 else y[0]
 
 
 def _plain(rank: int) -> Callable[..., torch.Tensor]:

@@ -17,7 +17,7 @@ from faltung.torch.functional import convolve
 
 def _can_run(x: torch.Tensor) -> bool:
     """A model may be moved or converted after it was accelerated."""
-    return x.device.type in ("cpu", "cuda") and x.dtype in tensors.DTYPES
+    return (x.is_cuda or x.is_cpu) and x.dtype in tensors.DTYPES
 
 
 class _Plain:

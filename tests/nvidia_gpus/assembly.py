@@ -25,9 +25,6 @@ def assemble(launch, folder, target="sm_90a"):
     text = kernels.program_text(launch)
     ptx = re.sub(r"\.version \S+", ".version 8.5", compile_for_nvidia(text, "-O3"))
     ptx = re.sub(r"(\.entry [^)]*\))", rf"\1\n.reqntid {launch.group_size}, 1, 1", ptx).encode()
-    if target == "sm_90a":
-        ptx = nvidia.retarget(ptx) if nvidia.is_hidden_in(text) else ptx.replace(b"sm_80", b"sm_90a")
-    (folder / "kernel.ptx").write_bytes(ptx)
+    (folder / "kernel.ptx").write_bytes(nvidia.amended(nvidia.for_hopper(ptx) if target == "sm_90a" else ptx, text))
     ptxas = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
-    options = [f"-arch={target}", *(f"-maxrregcount={count}" for count in nvidia.register_limits(text))]
-    return run([ptxas, "-v", *options, folder / "kernel.ptx", "-o", folder / "kernel.cubin"]).stderr
+    return run([ptxas, "-v", f"-arch={target}", folder / "kernel.ptx", "-o", folder / "kernel.cubin"]).stderr

@@ -29,7 +29,6 @@ INSTRUCTIONS = {
     r"cp\.async\.c[ag]\.shared": "start_copy",
     r"cp\.async\.commit_group": "commit_copies",
     r"cp\.async\.wait_group": "wait_for_copies",
-    r"cp\.async\.wait_all": "wait_for_all_copies",
     r"bar\.warp\.sync": "warp_barrier",
     r"bar\.sync": "named_barrier",
     r"shfl\.sync\.idx": "from_first_lane",
@@ -52,7 +51,8 @@ def _numbers(text):
     name, match = next((name, match) for pattern, name in INSTRUCTIONS.items() if (match := re.search(pattern, text)))
     numbers = [int(group) if group and group.isdigit() else int(bool(group)) for group in match.groups()]
     if name == "warpgroup_product":  # whether A and B are transposed
-        numbers += [0, 0, *(1 - int(along_depth) for along_depth in re.findall(r"1 - (\d)", text))][-2:]
+        flags = re.findall(r", (1 - )?(\d)", text)[3:]
+        numbers += [0, 0, *(int(bool(negated)) ^ int(flag) for negated, flag in flags)][-2:]
     return name, numbers
 
 

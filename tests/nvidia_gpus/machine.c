@@ -135,8 +135,6 @@ void wait_for_copies(operand *v) {
     threads[me].pending = left;
 }
 
-void wait_for_all_copies(void) { commit_copies(), wait_for_copies(&(operand){0}); }
-
 // Gives every lane of the warp the words that each has posted.
 static void exchange(uint32_t lanes[32][6], const operand *words, int count) {
     for (int i = 0; i < count; i++) posted[me][i] = words[i];

@@ -35,6 +35,7 @@ EDGES = {
     "depthwise_strided": "-n 2 -c 19 -H 17 -W 23 -k 19 -g 19 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2",
     "depthwise_long_rows": "-n 2 -c 12 -H 5 -W 41 -k 12 -g 12 -y 2 -x 19 -q 9 -v 2",
     "depthwise_dilated": "-n 2 -c 8 -H 12 -W 16 -k 8 -g 8 -p 2 -q 4 -l 2 -j 3 -u 2 -v 3",
+    "depthwise_large": "-n 5 -c 3 -H 37 -W 52 -k 3 -g 3 -y 9 -x 21 -p 4 -q 17 -l 2 --bias_type float32",
     "patch_embedding": "-n 2 -c 3 -H 16 -W 40 -k 24 -y 4 -x 4 -u 4 -v 4",
     "depthwise_multiplier": "-n 2 -c 6 -H 9 -W 8 -k 18 -g 6 -p 2 -q 2 -l 2 -j 2",
     "filter_larger_than_image": "-n 2 -c 16 -H 7 -W 7 -k 16 -g 16 -y 13 -x 13 -p 6 -q 6",

@@ -1,0 +1,96 @@
+"""How a tensor's share of a tile lies in local memory for tensor cores: the host's half of kernels/staging.h."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from faltung.kernels.macros import ceil_div, round_up
+from faltung.problem import Tensor
+from faltung.problem.tensor import CHANNEL, GROUP, WIDTH
+
+_DECODING = 30  # instructions that a work-item spends on finding its place
+_BYTES_A_CLOCK = 34  # from the cache to one multiprocessor
+_CHUNK_PITCH = 144  # of eight rows, and 16 bytes that spread the chunks over the banks
+
+
+@functools.lru_cache(maxsize=4096)
+def rows_at_once(across: int, rows: int, row_cost: int, team_size: int) -> tuple[int, int]:
+    """The instructions of a work-item, and the rows that a team should take side by side, of `across` pieces each."""
+    return min(
+        (ceil_div(across * down, team_size) * (_DECODING + ceil_div(rows, down) * row_cost), down)
+        for down in range(1, min(rows, max(2 * team_size // across, 3)) + 1)
+    )
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a tensor can be read. Its patches start `lead` pixels into an aligned vector."""
+
+    padded: int
+    channels: int
+    all_channels: int
+    copied: int
+    vector: int
+    lead: int
+    channels_last: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, padded: int, corner: int, step: int) -> "Source":
+        """For patches that start at `corner`, and multiples of `step` later."""
+        channels = tensor.shape[CHANNEL]
+        copied = next((count for count in (8, 4, 2) if count <= padded and tensor.is_aligned([CHANNEL], count)), 0)
+        vector = next((count for count in (4, 2) if step % count == 0 and tensor.is_aligned([WIDTH], count)), 1)
+        return cls(
+            padded, channels, channels * tensor.shape[GROUP], copied, vector, corner % vector, tensor.channels_last
+        )
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The names are those of staging.h. The costs are in clocks of a multiprocessor."""
+
+    source: Source
+    layout: dict[str, int]
+    nbytes: int
+    loading: float
+    issuing: float
+    writing: float
+    waits: int  # for memory, one after the other, that a warp cannot put off
+
+    def defines(self, name: str) -> dict[str, int]:
+        return {f"{name}_{field}".upper(): value for field, value in {**vars(self.source), **self.layout}.items()}
+
+
+def patch_of(source: Source, groups: int, extents: list[int], step: int | None, team_size: int) -> Patch:
+    """A patch of the image has the `step` between its pixels' rows. Without one, eight rows of a chunk are adjacent."""
+    depth, rows, columns = extents
+    channels, spread = groups * source.padded, 16 * (source.padded > 4 and not source.channels_last)
+    if step:
+        pixel_pitch = 2 * channels | spread
+        row_pitch = round_up(columns * pixel_pitch, 32)
+        layout = dict(skewed=step, skew=16, chunk_pitch=16, pixel_pitch=pixel_pitch, row_pitch=row_pitch)
+        plane_pitch = rows * row_pitch + 16 * ceil_div(rows, step)
+    else:
+        pixel_pitch = channels // 8 * _CHUNK_PITCH | spread
+        layout = dict(skewed=8, skew=columns * pixel_pitch - 128, chunk_pitch=_CHUNK_PITCH, pixel_pitch=pixel_pitch)
+        layout["row_pitch"], plane_pitch = 16, rows // 8 * columns * pixel_pitch
+
+    run, down = source.copied or min(source.padded, 8), 1
+    is_part = source.channels_last and channels < source.all_channels  # of a pixel, so that lines are part used
+    loads, chunks = min(run, source.channels), math.prod(extents) * ceil_div(channels, 8)
+    if source.vector > 1:
+        pieces = depth * rows * ceil_div(source.lead + columns, source.vector) * channels // run
+        waits = ceil_div(pieces, 2 * team_size)
+        instructions, writing = 2 * waits * (_DECODING + 3 * loads + 7 * source.vector), 0.7 * chunks
+    else:
+        row_cost = depth * (6 if source.copied else 6 + 3 * loads)
+        instructions, down = rows_at_once(columns * channels // run, rows, row_cost, team_size)
+        waits, writing = (
+            0 if source.copied else ceil_div(instructions, 150),
+            max(0.2 if source.copied else 0.5, 5 / channels * is_part) * chunks,
+        )
+    loading = (
+        2 * math.prod(extents) * min(channels, source.all_channels) * (1 + 12 / channels * is_part) / _BYTES_A_CLOCK
+    )
+    layout |= dict(depth=depth, rows=rows, columns=columns, plane_pitch=plane_pitch, down=down)
+    return Patch(source, layout, depth * plane_pitch, loading, instructions * team_size / 128, writing, waits)
