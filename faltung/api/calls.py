@@ -151,18 +151,18 @@ class Call:
         if nbytes := self.chosen[1].plan.packed_bytes:
             self._constants[PACKED] = self.device.allocate(nbytes)
 
-    def _launch(self, buffers: dict[str, Buffer], wait_for: list[Event] | None = None) -> Event:
+    def _launch(self, buffers: dict[str, Buffer], wait_for: list[Event] | None = None) -> list[Event]:
         solution, executable = self.chosen
         log_call(self.problem, self._options, solution)
         if self._checks:
             for event in wait_for or ():
                 event.wait()
             check_numerics(self.device, self.problem.inputs, buffers, "input")
-        event = executable(buffers, wait_for, self._is_packed)
+        events = executable(buffers, wait_for, self._is_packed)
         self._is_packed = PACKED in buffers
         if self._checks:
             check_numerics(self.device, [self.problem.result], buffers, "result")
-        return event
+        return events
 
     def _check_out(self, out: Any, given: Mapping[str, Any]) -> None:
         for name in self._inputs:
@@ -218,7 +218,7 @@ class Call:
         else:
             self._check_out(out, given)
         buffers[self._name] = out.base_data
-        out.events[:] = [self._launch(buffers, wait_for + out.events)]  # add_event would wait for old ones
+        out.events[:] = self._launch(buffers, wait_for + out.events)  # add_event would wait for old ones
         return out
 
 

@@ -133,7 +133,7 @@ def run_problem(problem: Problem, device: Device, options: RunOptions) -> Report
     if not options.iterations:
         return Report(ranking, trial, choosing_ms, verdicts, faults)
     start = time.perf_counter()
-    executable(trial.buffers).wait()
+    executable(trial.buffers, [])[0].wait()
     wall_ms = 1e3 * (time.perf_counter() - start)
     count = min(int(_ENOUGH_MS / wall_ms) + 1, 10) if options.iterations == ENOUGH else options.iterations
     time_ms = trial.time_ms(executable, count)

@@ -13,7 +13,6 @@
 #define PAIRS CEIL_DIV(STRANDS, 2)
 #define UNIT_TAPS (IMAGE_PADDED < 8 ? 2 : 1)
 #define SLIDES CEIL_DIV(WINDOW_W, UNIT_TAPS)
-#define IMAGE_BYTES (IMAGE_DEPTH * IMAGE_PLANE_PITCH)
 
 // An element of the window. Past the last strand, and in the padding of a row or a pixel, it does not exist.
 typedef struct { uint d, h, w, c; bool exists; } Tap;
@@ -92,6 +91,10 @@ INLINE void meet_team(void) {
 INLINE void finish_copies(void) {
     COMMIT_COPIES();
     WAIT_FOR_COPIES(0);
+}
+
+// Before a barrier behind which the second operand is read.
+INLINE void publish_columns(void) {
 #if WITH_WGMMA
     show_to_copy_engine();
 #endif
@@ -115,7 +118,7 @@ INLINE Spot spot_at(uint number) {
     return (Spot){number, h, w};
 }
 
-INLINE void stage_image(local uchar *patch, global const ushort *image, Corner tile, const Sizes sizes) {
+INLINE void start_image(local uchar *places, uint turn, global const ushort *image, Corner tile, const Sizes sizes) {
     const Corner at = {tile.g, tile.n, tile.d * STEP_D + CORNER_D, tile.h * STEP_H + CORNER_H, tile.w * STEP_W + CORNER_W};
-    stage(patch, SHAPE(IMAGE), SOURCE(IMAGE, image, at, 0, C, D, H, W), at);
+    start_staging(places, turn, SHAPE(IMAGE), SOURCE(IMAGE, image, at, 0, C, D, H, W), at);
 }

@@ -67,7 +67,7 @@ INLINE void multiply(float sums[RUN_W][4 * BLOCKS_N], uint pixel, local const ui
 
 KERNEL patch_mma(global const ushort *restrict image, global const ushort *restrict weights, EPILOGUE_PARAMETERS) {
     local uchar filters[TILE_G * PAIRS * SLIDES * STEP_BYTES] __attribute__((aligned(128)));
-    local uchar patches[TEAMS][BUFFERS][IMAGE_BYTES] __attribute__((aligned(16)));
+    local uchar patches[TEAMS][IMAGE_BYTES] __attribute__((aligned(16)));
     local kept_t results[TEAMS][RESULT_ELEMENTS] __attribute__((aligned(32)));
     local uint offsets[2 * PAIRS];
     const uint lane = get_local_id(0) % 32, warp = warp_index(), team = warp / 4;
@@ -75,17 +75,18 @@ KERNEL patch_mma(global const ushort *restrict image, global const ushort *restr
     const uint first_column = digit(&rest, CEIL_DIV(COLUMNS, TILE_N)) * TILE_N, first_k = GATHERS_RESULTS ? first_column : 0;
     const index_t first_g = digit(&rest, CEIL_DIV(G, TILE_G)) * TILE_G, walker = rest + team * (WALKERS / TEAMS);
 
-    if (walker < TILES) stage_image(patches[team][0], image, tile_at(first_g, walker, sizes), sizes);
+    if (walker < TILES) start_image(patches[team], 0, image, tile_at(first_g, walker, sizes), sizes);
     stage_weights(filters, weights, first_g, first_column, sizes);
     for (uint strand = get_local_id(0); strand < 2 * PAIRS; strand += GROUP_SIZE) offsets[strand] = strand_offset(strand);
     finish_copies();
+    publish_columns();
     barrier(CLK_LOCAL_MEM_FENCE);
-    uint buffer = 0;
+    uint turn = 0;
     ROLLED for (index_t number = walker; number < TILES; number += WALKERS) {
         const Corner tile = tile_at(first_g, number, sizes), next = tile_at(first_g, number + WALKERS, sizes);
-        const uint patch = LOCAL_ADDRESS(patches[team][buffer]);
-        buffer = (buffer + 1) % BUFFERS;
-        if (BUFFERS == 2 && number + WALKERS < TILES) stage_image(patches[team][buffer], image, next, sizes);
+        const uint patch = LOCAL_ADDRESS(patch_in(patches[team], SHAPE(IMAGE), turn++));
+        if (COMES_RAW(SHAPE(IMAGE))) settle(patches[team], SHAPE(IMAGE)), meet_team();
+        if (BUFFERS == 2 && number + WALKERS < TILES) start_image(patches[team], turn, image, next, sizes);
         ROLLED for (uint task = warp % 4; task < TASK_SPOTS * TILE_G * TILE_BLOCKS / BLOCKS_N; task += 4) {
             uint g = task;
             const uint place = small_digit(&g, TASK_SPOTS), block = small_digit(&g, TILE_BLOCKS / BLOCKS_N) * BLOCKS_N;
@@ -98,7 +99,7 @@ KERNEL patch_mma(global const ushort *restrict image, global const ushort *restr
             if (place < SPOTS) finish_task(sums, results[team], first, tile, first_k, first_column + 8 * block + lane % 4 * RUN, EPILOGUE_ARGUMENTS);
         }
         if (BUFFERS == 1 || GATHERS_RESULTS) meet_team();
-        if (BUFFERS == 1 && number + WALKERS < TILES) stage_image(patches[team][0], image, next, sizes);
+        if (BUFFERS == 1 && number + WALKERS < TILES) start_image(patches[team], turn, image, next, sizes);
 #if GATHERS_RESULTS
         store_gathered(results[team], tile, first_k, EPILOGUE_ARGUMENTS);
 #endif

@@ -3,28 +3,29 @@
 // Tile   A work-group owns all taps of TILE_G groups by TILE_N filters, takes every WALKERS-th tile of pixels, and writes
 //        one split. A warp owns all slides of BLOCKS_M pairs of strands by 8 * BLOCKS_N filters. SHARERS warps own the
 //        same ones, and take turns at the spots.
-// Flow   With two BUFFERS, the next tile comes while this one is multiplied. Where that takes the warps' own time, every
-//        other four of them multiply first.
+// Flow   With two BUFFERS, the next tile comes while this one is multiplied.
 #include "fragments.h"
 
-#define BUFFER_BYTES (IMAGE_BYTES + TILE_D * FEATURES_PLANE_PITCH)
+#define STAGED_BYTES (IMAGE_BYTES + FEATURES_BYTES)
 #define OWNERS (GROUP_SIZE / 32 / SHARERS)
 #define SHARED_BYTES (SHARERS > 1 ? GROUP_SIZE * BLOCKS_N * 16 : 0)
-#define TAKES_TURNS (BUFFERS == 2 && !(IMAGE_COPIED && FEATURES_COPIED))
 
 typedef struct { uint pair, column, g, sharer; } Owner;
 
-INLINE void stage_tile(local uchar *buffer, global const ushort *image, global const ushort *features, Corner tile, int first_k,
-                       const Sizes sizes) {
-    stage(buffer + IMAGE_BYTES, SHAPE(FEATURES), SOURCE(FEATURES, features, tile, first_k, K <= TILE_N ? K : K - first_k, O, P, Q), tile);
-    stage_image(buffer, image, tile, sizes);
+INLINE void start_tile(local uchar *memory, uint turn, global const ushort *image, global const ushort *features, Corner tile,
+                       int first_k, const Sizes sizes) {
+    const Source source = SOURCE(FEATURES, features, tile, first_k, K <= TILE_N ? K : K - first_k, O, P, Q);
+    start_staging(memory + IMAGE_BYTES, turn, SHAPE(FEATURES), source, tile);
+    start_image(memory, turn, image, tile, sizes);
 }
 
-INLINE void multiply(float sums[BLOCKS_M][SLIDES][4 * BLOCKS_N], uint buffer, const uint strands[BLOCKS_M], Owner own) {
+INLINE void multiply(float sums[BLOCKS_M][SLIDES][4 * BLOCKS_N], local uchar *memory, uint turn, const uint strands[BLOCKS_M], Owner own) {
+    const uint image = LOCAL_ADDRESS(patch_in(memory, SHAPE(IMAGE), turn));
+    const uint features = LOCAL_ADDRESS(patch_in(memory + IMAGE_BYTES, SHAPE(FEATURES), turn));
     ROLLED for (uint place = own.sharer; place < SPOTS; place += SHARERS) {
         const Spot spot = spot_at(place);
-        const uint pixel = buffer + byte_in_patch(SHAPE(IMAGE), spot.d * STEP_D, spot.h * STEP_H, spot.w * STEP_W, 0);
-        const Blocks gradients = {buffer + IMAGE_BYTES + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, own.g * TILE_N + own.column),
+        const uint pixel = image + byte_in_patch(SHAPE(IMAGE), spot.d * STEP_D, spot.h * STEP_H, spot.w * STEP_W, 0);
+        const Blocks gradients = {features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, own.g * TILE_N + own.column),
                                   FEATURES_CHUNK_PITCH, RUN_W * FEATURES_PIXEL_PITCH};
         Fragments fragments[BLOCKS_M];
         EACH(i, RUN_W * WITH_WGMMA) EACH(m, BLOCKS_M) load_fragments(fragments + m, pixel + strands[m], i);
@@ -50,7 +51,7 @@ INLINE void add_shares(float sums[4 * BLOCKS_N], local float4 *shares, Owner own
 }
 
 KERNEL patch_mma_weights(global const ushort *restrict image, global const ushort *restrict features, EPILOGUE_PARAMETERS) {
-    local uchar memory[BUFFERS * BUFFER_BYTES > SHARED_BYTES ? BUFFERS * BUFFER_BYTES : SHARED_BYTES] __attribute__((aligned(128)));
+    local uchar memory[STAGED_BYTES > SHARED_BYTES ? STAGED_BYTES : SHARED_BYTES] __attribute__((aligned(128)));
     const uint lane = get_local_id(0) % 32, warp = warp_index();
     index_t walker = get_group_id(0);
     const int first_k = digit(&walker, CEIL_DIV(K, TILE_N)) * TILE_N;
@@ -59,22 +60,22 @@ KERNEL patch_mma_weights(global const ushort *restrict image, global const ushor
     own.pair = small_digit(&own.sharer, PAIR_WARPS) * BLOCKS_M;
     own.column = small_digit(&own.sharer, TILE_N / 8 / BLOCKS_N) * 8 * BLOCKS_N, own.g = small_digit(&own.sharer, TILE_G);
 
-    uint strands[BLOCKS_M], buffer = 0;
+    uint strands[BLOCKS_M], turn = 0;
     EACH(m, BLOCKS_M) strands[m] = strand_offset(2 * (own.pair + m) + lane / 8 % 2) +
                                    byte_in_patch(SHAPE(IMAGE), 0, lane % 8 * STEP_H, lane / 16 * RUN_W * STEP_W, own.g * CHUNKS * 8);
     float sums[BLOCKS_M][SLIDES][4 * BLOCKS_N] = {0};
     EACH(m, BLOCKS_M) EACH(slide, SLIDES) PIN(sums[m][slide]);
-    ROLLED for (index_t number = walker - WALKERS; number < TILES; number += WALKERS) {
-        const uint ready = buffer, multiplies_first = BUFFERS == 1 || (TAKES_TURNS && warp / 4 % 2);
-        buffer = (buffer + BUFFER_BYTES) % (BUFFERS * BUFFER_BYTES);
-        ROLLED for (uint turn = 0; turn < 2; turn++) {
-            if (turn != multiplies_first && number >= 0) multiply(sums, LOCAL_ADDRESS(memory) + ready, strands, own);
-            if (BUFFERS == 1 && turn) barrier(CLK_LOCAL_MEM_FENCE);
-            if (turn == multiplies_first && number + WALKERS < TILES)
-                stage_tile(memory + buffer, image, features, tile_at(first_g, number + WALKERS, sizes), first_k, sizes);
-        }
+    start_tile(memory, 0, image, features, tile_at(first_g, walker, sizes), first_k, sizes);
+    ROLLED for (index_t next = walker + WALKERS; next < TILES + WALKERS; next += WALKERS, turn++) {
         finish_copies();
+        if (COMES_RAW(SHAPE(IMAGE)) || COMES_RAW(SHAPE(FEATURES))) barrier(CLK_LOCAL_MEM_FENCE);
+        settle(memory, SHAPE(IMAGE));
+        settle(memory + IMAGE_BYTES, SHAPE(FEATURES));
+        publish_columns();
         barrier(CLK_LOCAL_MEM_FENCE);
+        if (BUFFERS == 1) multiply(sums, memory, turn, strands, own), barrier(CLK_LOCAL_MEM_FENCE);
+        if (next < TILES) start_tile(memory, turn + 1, image, features, tile_at(first_g, next, sizes), first_k, sizes);
+        if (BUFFERS == 2) multiply(sums, memory, turn, strands, own);
     }
 
     EACH(m, BLOCKS_M) EACH(slide, SLIDES) {

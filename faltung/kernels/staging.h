@@ -7,14 +7,14 @@
 // All are known at compile time, and pitches are in bytes. Every `skewed`-th row starts `skew` later. `copied` channels
 // or `vector` pixels are aligned in the tensor; the first column is `lead` pixels into such a vector.
 typedef struct {
-    uint padded, depth, rows, columns, skewed, skew, chunk_pitch, pixel_pitch, row_pitch, plane_pitch, copied, vector, lead, down;
+    uint channels, padded, depth, rows, columns, skewed, skew, chunk_pitch, pixel_pitch, row_pitch, plane_pitch, copied, vector, lead, down;
     bool channels_last;
 } Shape;
 typedef struct { index_t g, n; int d, h, w; } Corner;
 typedef struct { global const ushort *corner; index_t g, c, d, h, w, groups; int channels, depth, height, width; } Source;
 
 #define SHAPE(name)                                                                                      \
-    ((Shape){name##_PADDED, name##_DEPTH, name##_ROWS, name##_COLUMNS, name##_SKEWED, name##_SKEW, name##_CHUNK_PITCH, \
+    ((Shape){name##_CHANNELS, name##_PADDED, name##_DEPTH, name##_ROWS, name##_COLUMNS, name##_SKEWED, name##_SKEW, name##_CHUNK_PITCH, \
              name##_PIXEL_PITCH, name##_ROW_PITCH, name##_PLANE_PITCH, name##_COPIED, name##_VECTOR, name##_LEAD, name##_DOWN, \
              name##_CHANNELS_LAST})
 #define SOURCE(name, pointer, at, first, channels, depth, height, width)                                 \
@@ -58,39 +58,89 @@ INLINE void stage_runs(local uchar *patch, Shape shape, Source source, Corner at
     }
 }
 
-// With the channels first, a work-item turns a vector of pixels from each channel of a chunk. It loads BATCH at once.
-#define BATCH 2
-INLINE void stage_vectors(local uchar *patch, Shape shape, Source source, Corner at) {
-    const uint run = min(shape.padded, 8u), runs = TILE_G * shape.padded / run, vectors = CEIL_DIV(shape.lead + shape.columns, shape.vector);
-    const uint count = vectors * shape.rows * shape.depth * runs;
-    ROLLED for (uint first = member_of_team(); first < count; first += BATCH * TEAM_SIZE) {
-        uint words[BATCH][8][2];
-        int columns[BATCH], places[BATCH];
-        EACH(b, BATCH) {
-            uint rest = first + b * TEAM_SIZE;
-            const int w = small_digit(&rest, vectors) * shape.vector - shape.lead, h = small_digit(&rest, shape.rows);
-            const int d = small_digit(&rest, shape.depth), g = rest * run / shape.padded, c = rest * run % shape.padded;
-            const bool inside = (rest < runs) & (g < source.groups) & within(at.d + d, source.depth) & within(at.h + h, source.height) &
-                                within(at.w + w, source.width);
-            global const ushort *from = source.corner + (g * source.g + c * source.c + d * source.d + h * source.h + w);
-            EACH(k, 8) {
-                uint2 pixels = 0;
-                if (inside & (k < run) & (c + (source.channels % run ? k : 0) < source.channels))
-                    pixels = shape.vector == 4 ? ALIGNED(global const, uint, 2, from + k * source.c) : ALIGNED(global const, uint, 1, from + k * source.c);
-                words[b][k][0] = pixels.x, words[b][k][1] = pixels.y;
-            }
-            columns[b] = rest < runs ? w : (int)shape.columns, places[b] = byte_in_patch(shape, d, h, w, rest * run);
+// Otherwise a piece is one chunk of a vector of pixels. It comes in one load for each channel, and must be turned. With
+// the channels last, those loads are simply adjacent.
+typedef struct { int w, h, d, run; } Piece;
+
+#define PIECE_CHANNELS(shape) min(shape.padded, 8u)
+#define LOADS(shape) min(shape.channels, PIECE_CHANNELS(shape))
+#define EACH_LOAD(k, shape) EACH(k, 8) if (k < LOADS(shape))
+#define VECTORS(shape) CEIL_DIV(shape.lead + shape.columns, shape.vector)
+#define PIECES(shape) (VECTORS(shape) * shape.rows * shape.depth * TILE_G * shape.padded / PIECE_CHANNELS(shape))
+
+INLINE Piece piece_at(Shape shape, uint number, bool rows_first) {
+    const uint first = small_digit(&number, rows_first ? shape.rows : VECTORS(shape));
+    const uint second = small_digit(&number, rows_first ? VECTORS(shape) : shape.rows), d = small_digit(&number, shape.depth);
+    return (Piece){(rows_first ? second : first) * shape.vector - shape.lead, rows_first ? first : second, d, number};
+}
+
+INLINE bool find_load(global const ushort **from, Shape shape, Source source, Corner at, Piece piece, int k) {
+    const int g = piece.run * PIECE_CHANNELS(shape) / shape.padded, c = piece.run * PIECE_CHANNELS(shape) % shape.padded;
+    *from = source.corner + (g * source.g + c * source.c + piece.d * source.d + piece.h * source.h + piece.w * source.w) +
+            k * (shape.channels_last ? (index_t)shape.vector : source.c);
+    return (g < source.groups) & (c + (shape.channels % 8 ? k : 0) < source.channels) & within(at.d + piece.d, source.depth) &
+           within(at.h + piece.h, source.height) & within(at.w + piece.w, source.width);
+}
+
+#define READ_WORDS(words, space, from, shape)                                                            \
+    const uint2 read = shape.vector == 4 ? ALIGNED(space const, uint, 2, from) : ALIGNED(space const, uint, 1, from); \
+    words[0] = read.x, words[1] = read.y
+
+INLINE void put_piece(local uchar *patch, Shape shape, Piece piece, uint words[8][2]) {
+    EACH(j, 4) if (j < shape.vector) {
+        uint halves[8];
+        EACH(c, 8) {
+            const uint i = shape.channels_last ? j * shape.channels + c : c * shape.vector + j;
+            halves[c] = c < LOADS(shape) ? words[i / shape.vector][i % shape.vector / 2] >> i % 2 * 16 & 0xffff : 0;
         }
-        EACH(b, BATCH) EACH(j, shape.vector) {
-            uint halves[8];
-            EACH(k, 8) halves[k] = words[b][k][j / 2] >> j % 2 * 16 & 0xffff;
-            if (within(columns[b] + j, shape.columns)) put_chunk(patch + (places[b] + j * (int)shape.pixel_pitch), halves, run);
-        }
+        if (within(piece.w + j, shape.columns))
+            put_chunk(patch + byte_in_patch(shape, piece.d, piece.h, piece.w + j, piece.run * PIECE_CHANNELS(shape)), halves, PIECE_CHANNELS(shape));
     }
 }
 
-// Starts to fill a patch.
-INLINE void stage(local uchar *patch, Shape shape, Source source, Corner at) {
-    if (shape.vector > 1) stage_vectors(patch, shape, source, at);
-    else stage_runs(patch, shape, source, at);
+#define BATCH 3  // pieces that a work-item waits for at once
+INLINE void stage_pieces(local uchar *patch, Shape shape, Source source, Corner at) {
+    ROLLED for (uint first = member_of_team(); first < PIECES(shape); first += BATCH * TEAM_SIZE) {
+        uint words[BATCH][8][2];
+        EACH(b, BATCH) EACH_LOAD(k, shape) {
+            global const ushort *from;
+            const bool inside = find_load(&from, shape, source, at, piece_at(shape, first + b * TEAM_SIZE, false), k);
+            words[b][k][0] = words[b][k][1] = 0;
+            if (inside & (first + b * TEAM_SIZE < PIECES(shape))) { READ_WORDS(words[b][k], global, from, shape); }
+        }
+        EACH(b, BATCH) if (first + b * TEAM_SIZE < PIECES(shape)) put_piece(patch, shape, piece_at(shape, first + b * TEAM_SIZE, false), words[b]);
+    }
+}
+
+INLINE uint byte_in_raw(Shape shape, Piece piece, int k) {
+    const uint line = (piece.run * shape.depth + piece.d) * shape.rows + piece.h;
+    return 2 * (k * PIECES(shape) * shape.vector + line * VECTORS(shape) * shape.vector + piece.w + shape.lead);
+}
+
+// A tensor has BUFFERS places, the second behind the first. Patches use them in turn, unless they come in pieces: then
+// the second takes those raw, and `settle` turns them into the first.
+#define COMES_RAW(shape) (BUFFERS == 2 && shape.vector > 1)
+
+INLINE local uchar *patch_in(local uchar *places, Shape shape, uint turn) {
+    return places + (COMES_RAW(shape) ? 0 : turn % BUFFERS) * shape.depth * shape.plane_pitch;
+}
+
+INLINE void start_staging(local uchar *places, uint turn, Shape shape, Source source, Corner at) {
+    if (shape.vector == 1) stage_runs(patch_in(places, shape, turn), shape, source, at);
+    else if (!COMES_RAW(shape)) stage_pieces(places, shape, source, at);
+    else ROLLED for (uint i = member_of_team(); i < PIECES(shape); i += TEAM_SIZE) EACH_LOAD(k, shape) {
+        global const ushort *from;
+        const bool inside = find_load(&from, shape, source, at, piece_at(shape, i, false), k);
+        start_copy(places + shape.depth * shape.plane_pitch + 2 * shape.vector * (k * PIECES(shape) + i), from, 2 * shape.vector, inside);
+    }
+}
+
+// Once the team's copies have arrived, and it has done with the last patch. Neighbours take rows, which differ in banks.
+INLINE void settle(local uchar *places, Shape shape) {
+    _Pragma("unroll 2") for (uint i = member_of_team(); COMES_RAW(shape) && i < PIECES(shape); i += TEAM_SIZE) {
+        const Piece piece = piece_at(shape, i, true);
+        uint words[8][2];
+        EACH_LOAD(k, shape) { READ_WORDS(words[k], local, places + shape.depth * shape.plane_pitch + byte_in_raw(shape, piece, k), shape); }
+        put_piece(places, shape, piece, words);
+    }
 }

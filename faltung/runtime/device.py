@@ -38,9 +38,10 @@ def refuse_after_fork() -> None:
         )
 
 
-def driver_error(error: cl.Error, doing: str) -> DeviceError:
-    kind = OutOfMemoryError if error.code in _OUT_OF_MEMORY else DeviceError
-    return kind(f"The OpenCL driver failed while {doing}: {error}")
+def driver_error(error: cl.Error | int, doing: str) -> DeviceError:
+    code, text = (error, f"error {error}") if isinstance(error, int) else (error.code, error)
+    kind = OutOfMemoryError if code in _OUT_OF_MEMORY else DeviceError
+    return kind(f"The OpenCL driver failed while {doing}: {text}")
 
 
 class driver_call:

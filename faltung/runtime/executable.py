@@ -1,6 +1,9 @@
 """A plan, compiled and ready to launch."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
 
 import pyopencl as cl
 
@@ -8,6 +11,14 @@ from faltung import kernels
 from faltung.plans import Launch, Plan, TensorMaps
 from faltung.runtime import nvidia, programs
 from faltung.runtime.device import Buffer, Device, Event, driver_call, driver_error, refuse_after_fork
+
+_enqueue = cl.enqueue_nd_range_kernel
+
+
+@functools.cache
+def _enqueue_without_event() -> Callable[..., int] | None:
+    """pyopencl always asks for an event, which keeps an NVIDIA GPU idle for 2 us. So this calls its loader itself."""
+    return None if sys.platform == "win32" else ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
 
 
 class _Step:
@@ -25,6 +36,11 @@ class _Step:
             for i, buffer in enumerate(launch.buffers):
                 self.kernel.set_arg(i, self.maps.get(buffer))
             self.kernel.set_arg(len(launch.buffers), kernels.sizes_argument(launch))
+        self.enqueue_quietly = None
+        if device.in_order and (enqueue := _enqueue_without_event()):
+            handles = (ctypes.c_void_p(owner.int_ptr) for owner in (device.queue, self.kernel))
+            sizes = ((ctypes.c_size_t * 1)(*size) for size in (self.global_size, self.local_size))
+            self.enqueue_quietly = functools.partial(enqueue, *handles, 1, None, *sizes, 0, None, None)
 
 
 class Executable:
@@ -38,32 +54,34 @@ class Executable:
 
     def __call__(
         self, buffers: Mapping[str, Buffer], wait_for: Sequence[Event] | None = None, weights_packed: bool = False
-    ) -> Event:
-        """Enqueue the launches, and return the last one's event without waiting.
+    ) -> list[Event]:
+        """Enqueue the launches without waiting. A caller who passes `wait_for`, even empty, gets the last one's event.
 
         Scratch buffers are the device's own unless `buffers` has them. `weights_packed` says that an earlier call on
         the same weights has filled that PACKED, so the launches that depend on the weights alone are skipped.
         """
         refuse_after_fork()
-        device, event = self.device, None
-        queue, chained = device.queue, not device.in_order
+        device, steps = self.device, self._steps_after_packing if weights_packed else self._steps
+        queue, announced = device.queue, None if wait_for is None or not steps else steps[-1]
         with device.lock:
             for name, nbytes in self._scratch_bytes:
                 if name not in buffers:
                     buffers = {**buffers, name: device.scratch(name, nbytes)}
-            if chained:
-                wait_for = [*(wait_for or ()), *device.last_launch]
+            events = [*wait_for, *device.last_launch] if wait_for else device.last_launch
             try:
-                for step in self._steps_after_packing if weights_packed else self._steps:
+                for step in steps:
                     kernel = step.kernel
                     for i, name in step.named:
                         kernel.set_arg(i, buffers[name])
-                    event = cl.enqueue_nd_range_kernel(queue, kernel, step.global_size, step.local_size, None, wait_for)
-                    wait_for = [event] if chained else None
-                if event is None:
-                    event = cl.enqueue_marker(queue, wait_for)
+                    if step is announced or step.enqueue_quietly is None or (events and step is steps[0]):
+                        waits = events if step is steps[0] or not device.in_order else None
+                        events = [_enqueue(queue, kernel, step.global_size, step.local_size, None, waits)]
+                    elif status := step.enqueue_quietly():
+                        raise driver_error(status, "launching a kernel")
+                if not steps:
+                    events = [cl.enqueue_marker(queue, events)]
             except cl.Error as error:
                 raise driver_error(error, "launching a kernel") from error
-            if chained:
-                device.last_launch = [event]
-        return event
+            if not device.in_order:
+                device.last_launch = events
+        return events

@@ -28,7 +28,8 @@ def _ptx(device: Device) -> bool:
 def _wgmma(device: Device) -> bool:
     matrix = np.random.default_rng(0).integers(-4, 5, (64, 64)).astype(FLOAT32)
     maps = TensorMaps((TensorMap(FLOAT16, (64, 64, 1, 1), (64, 4096, 4096), (64, 64, 1, 1)),), copies=1)
-    defines = dict(PROBE_WGMMA=True, HAS_PTX=True, OPERAND_TYPE="float16", **wgmma_operands(8, FLOAT16))
+    defines: dict[str, int | str] = dict(PROBE_WGMMA=True, HAS_PTX=True, OPERAND_TYPE="float16", SUM_TYPE="float32")
+    defines |= wgmma_operands(8, FLOAT16)
     return _gives(device, matrix.astype(FLOAT16), matrix @ matrix[:8].T, (maps,), **defines)
 
 

@@ -15,14 +15,14 @@ _FIRST_ROUNDS, _MAX_ROUNDS = 2**17, 2**26  # of the delay kernel: about 0.3 ms a
 
 
 @functools.lru_cache(maxsize=64)
-def _delay(device: Device, rounds: int) -> Callable[[], cl.Event]:
+def _delay(device: Device, rounds: int) -> Callable[[], list[cl.Event]]:
     launch = Launch("delay", kernels.read("delay.cl"), ("sink",), 1, 1, sizes={"ROUNDS": rounds})
-    return functools.partial(Executable(device, Plan((launch,))), {"sink": device.allocate(4)})
+    return functools.partial(Executable(device, Plan((launch,))), {"sink": device.allocate(4)}, [])
 
 
 def _seconds(device: Device, call: Callable[[int], object], count: int, rounds: int) -> float | None:
     """None if the delay ended before the host had queued every call."""
-    gate = _delay(device, rounds)() if rounds else None
+    gate = _delay(device, rounds)()[0] if rounds else None
     device.queue.flush()
     start = time.perf_counter()
     for i in range(count):

@@ -75,10 +75,10 @@ class Tile:
         extents = [(size - 1) * step + len(reach) for size, step, reach in axes]
         extents[2] += layer.padded == 4 and layer.window[2] % 2  # the last unit's second tap
         image = _source(layer, IMAGE, layer.padded, self.w * product.steps[2] % 4)
-        patches = {IMAGE: patch_of(image, self.g, extents, product.steps[1], self.team_size)}
+        patches = {IMAGE: patch_of(image, self.g, extents, product.steps[1], self.team_size, self.config.buffers)}
         if layer.to_weights:
             features = _source(layer, FEATURES, self.n, self.w % 4)
-            patches[FEATURES] = patch_of(features, self.g, pixels, None, self.team_size)
+            patches[FEATURES] = patch_of(features, self.g, pixels, None, self.team_size, self.config.buffers)
         return patches
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class Tile:
 
     @functools.cached_property
     def local_bytes(self) -> int:
-        staged = self.config.buffers * sum(patch.nbytes for patch in self.patches.values())
+        staged = sum(patch.layout["bytes"] for patch in self.patches.values())
         if self.layer.to_weights:
             return max(staged, 16 * self.team_size * self.config.blocks * (self.sharers > 1))
         gathered = self.stores.elements * (4 if self.layer.product.problem.epilogue.parts else 2)
@@ -161,7 +161,7 @@ class Tile:
         loading = sum(patch.loading for patch in patches)
         busy = (tensor**3 + reading**3 + (1.5 * issuing) ** 3 + loading**3) ** (1 / 3)
         waits = sum(patch.waits for patch in patches)
-        waiting = _LATENCY * (waits / config.buffers + (config.buffers == 1 and not waits)) + loading / config.buffers
+        waiting = _LATENCY * max(waits, config.buffers == 1) + loading / config.buffers
         alone = waiting + max(tensor, reading) + issuing * 512 / min(self.team_size, 512)
         rounds = ceil_div(self.tiles, self.groups * self.teams)
         teams = ceil_div(self.groups * self.families, self.device.compute_units) * self.teams

@@ -39,10 +39,12 @@ class Source:
         """For patches that start at `corner`, and multiples of `step` later."""
         channels = tensor.shape[CHANNEL]
         copied = next((count for count in (8, 4, 2) if count <= padded and tensor.is_aligned([CHANNEL], count)), 0)
-        vector = next((count for count in (4, 2) if step % count == 0 and tensor.is_aligned([WIDTH], count)), 1)
-        return cls(
-            padded, channels, channels * tensor.shape[GROUP], copied, vector, corner % vector, tensor.channels_last
-        )
+        is_dense = channels <= 4 and tensor.shape[GROUP] == 1 and tensor.strides[CHANNEL] == 1 and not copied
+        axes = [CHANNEL, WIDTH] if is_dense and tensor.strides[WIDTH] == channels else [WIDTH]
+        counts = [count for count in (4, 2) if math.gcd(step, tensor.shape[WIDTH]) % count == 0]
+        vector = next((count for count in counts if tensor.is_aligned(axes, count)), 1)
+        is_last = tensor.channels_last if vector == 1 else CHANNEL in axes
+        return cls(padded, channels, channels * tensor.shape[GROUP], copied, vector, corner % vector, is_last)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,6 @@ class Patch:
 
     source: Source
     layout: dict[str, int]
-    nbytes: int
     loading: float
     issuing: float
     writing: float
@@ -61,7 +62,7 @@ class Patch:
         return {f"{name}_{field}".upper(): value for field, value in {**vars(self.source), **self.layout}.items()}
 
 
-def patch_of(source: Source, groups: int, extents: list[int], step: int | None, team_size: int) -> Patch:
+def patch_of(source: Source, groups: int, extents: list[int], step: int | None, team_size: int, buffers: int) -> Patch:
     """A patch of the image has the `step` between its pixels' rows. Without one, eight rows of a chunk are adjacent."""
     depth, rows, columns = extents
     channels, spread = groups * source.padded, 16 * (source.padded > 4 and not source.channels_last)
@@ -75,22 +76,21 @@ def patch_of(source: Source, groups: int, extents: list[int], step: int | None, 
         layout = dict(skewed=8, skew=columns * pixel_pitch - 128, chunk_pitch=_CHUNK_PITCH, pixel_pitch=pixel_pitch)
         layout["row_pitch"], plane_pitch = 16, rows // 8 * columns * pixel_pitch
 
-    run, down = source.copied or min(source.padded, 8), 1
-    is_part = source.channels_last and channels < source.all_channels  # of a pixel, so that lines are part used
+    run, down, nbytes = source.copied or min(source.padded, 8), 1, buffers * depth * plane_pitch
     loads, chunks = min(run, source.channels), math.prod(extents) * ceil_div(channels, 8)
+    is_part = source.channels_last and channels < source.all_channels  # of a pixel, so that lines are part used
     if source.vector > 1:
         pieces = depth * rows * ceil_div(source.lead + columns, source.vector) * channels // run
-        waits = ceil_div(pieces, 2 * team_size)
-        instructions, writing = 2 * waits * (_DECODING + 3 * loads + 7 * source.vector), 0.7 * chunks
+        turns, writing = ceil_div(pieces, team_size), pieces * (source.vector * 0.4 + loads / 8)
+        instructions = turns * (buffers * _DECODING + 4 * loads + (3 + loads) * source.vector)
+        waits = ceil_div(turns, 3) if buffers == 1 else 0
+        if buffers == 2:
+            nbytes = depth * plane_pitch + round_up(2 * pieces * loads * source.vector, 16)
     else:
         row_cost = depth * (6 if source.copied else 6 + 3 * loads)
         instructions, down = rows_at_once(columns * channels // run, rows, row_cost, team_size)
-        waits, writing = (
-            0 if source.copied else ceil_div(instructions, 150),
-            max(0.2 if source.copied else 0.5, 5 / channels * is_part) * chunks,
-        )
-    loading = (
-        2 * math.prod(extents) * min(channels, source.all_channels) * (1 + 12 / channels * is_part) / _BYTES_A_CLOCK
-    )
-    layout |= dict(depth=depth, rows=rows, columns=columns, plane_pitch=plane_pitch, down=down)
-    return Patch(source, layout, depth * plane_pitch, loading, instructions * team_size / 128, writing, waits)
+        waits = 0 if source.copied else ceil_div(instructions, 150)
+        writing = chunks * max(0.2 if source.copied else 0.5, 5 / channels * is_part)
+    used = 2 * math.prod(extents) * min(channels, source.all_channels) * (1 + 12 / channels * is_part)
+    layout |= dict(depth=depth, rows=rows, columns=columns, plane_pitch=plane_pitch, down=down, bytes=nbytes)
+    return Patch(source, layout, used / _BYTES_A_CLOCK, instructions * team_size / 128, writing, waits)

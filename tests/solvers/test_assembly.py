@@ -5,9 +5,11 @@ import shutil
 import pytest
 from nvidia_gpus import A100, H100
 from nvidia_gpus.assembly import assemble
+from nvidia_gpus.emulator import Emulated
 from support import NHWC, problems
 
 from faltung import finder
+from faltung.runtime import probes
 
 pytestmark = pytest.mark.skipif(not shutil.which("clang-14"), reason="needs clang-14 and libclc-14")
 
@@ -36,3 +38,9 @@ def _launches():
 @pytest.mark.parametrize(("launch", "target"), _launches())
 def test_kernel_assembles(launch, target, tmp_path):
     assert "Performance Loss" not in assemble(launch, tmp_path, target)  # serialised wgmma, or setmaxnreg ignored
+
+
+@pytest.mark.cpu
+def test_the_probes_pass_on_the_emulator(device, monkeypatch):
+    monkeypatch.setattr(probes, "Executable", Emulated)
+    assert [name for name, (*_, probe) in probes._PATHS.items() if probe(device)] == ["ptx", "wgmma"]
