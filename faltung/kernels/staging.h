@@ -74,12 +74,16 @@ INLINE Piece piece_at(Shape shape, uint number, bool rows_first) {
     return (Piece){(rows_first ? second : first) * shape.vector - shape.lead, rows_first ? first : second, d, number};
 }
 
-INLINE bool find_load(global const ushort **from, Shape shape, Source source, Corner at, Piece piece, int k) {
+// The first `count` of a piece's loads are inside the tensor.
+typedef struct { global const ushort *first; index_t step; int count; } Loads;
+#define IS_INSIDE(loads, k, shape) ((shape.channels % 8 ? k : 0) < loads.count)
+
+INLINE Loads loads_of(Piece piece, Shape shape, Source source, Corner at) {
     const int g = piece.run * PIECE_CHANNELS(shape) / shape.padded, c = piece.run * PIECE_CHANNELS(shape) % shape.padded;
-    *from = source.corner + (g * source.g + c * source.c + piece.d * source.d + piece.h * source.h + piece.w * source.w) +
-            k * (shape.channels_last ? (index_t)shape.vector : source.c);
-    return (g < source.groups) & (c + (shape.channels % 8 ? k : 0) < source.channels) & within(at.d + piece.d, source.depth) &
-           within(at.h + piece.h, source.height) & within(at.w + piece.w, source.width);
+    const bool inside = (g < min(source.groups, (index_t)TILE_G)) & within(at.d + piece.d, source.depth) &
+                        within(at.h + piece.h, source.height) & within(at.w + piece.w, source.width);
+    return (Loads){source.corner + (g * source.g + c * source.c + piece.d * source.d + piece.h * source.h + piece.w * source.w),
+                   shape.channels_last ? (index_t)shape.vector : source.c, inside ? source.channels - c : 0};
 }
 
 #define READ_WORDS(words, space, from, shape)                                                            \
@@ -102,11 +106,10 @@ INLINE void put_piece(local uchar *patch, Shape shape, Piece piece, uint words[8
 INLINE void stage_pieces(local uchar *patch, Shape shape, Source source, Corner at) {
     ROLLED for (uint first = member_of_team(); first < PIECES(shape); first += BATCH * TEAM_SIZE) {
         uint words[BATCH][8][2];
-        EACH(b, BATCH) EACH_LOAD(k, shape) {
-            global const ushort *from;
-            const bool inside = find_load(&from, shape, source, at, piece_at(shape, first + b * TEAM_SIZE, false), k);
-            words[b][k][0] = words[b][k][1] = 0;
-            if (inside & (first + b * TEAM_SIZE < PIECES(shape))) { READ_WORDS(words[b][k], global, from, shape); }
+        EACH(b, BATCH) {
+            const Loads loads = loads_of(piece_at(shape, first + b * TEAM_SIZE, false), shape, source, at);
+            EACH(k, 8) words[b][k][0] = words[b][k][1] = 0;
+            if (loads.count > 0) EACH_LOAD(k, shape) if (IS_INSIDE(loads, k, shape)) { READ_WORDS(words[b][k], global, loads.first + k * loads.step, shape); }
         }
         EACH(b, BATCH) if (first + b * TEAM_SIZE < PIECES(shape)) put_piece(patch, shape, piece_at(shape, first + b * TEAM_SIZE, false), words[b]);
     }
@@ -128,10 +131,10 @@ INLINE local uchar *patch_in(local uchar *places, Shape shape, uint turn) {
 INLINE void start_staging(local uchar *places, uint turn, Shape shape, Source source, Corner at) {
     if (shape.vector == 1) stage_runs(patch_in(places, shape, turn), shape, source, at);
     else if (!COMES_RAW(shape)) stage_pieces(places, shape, source, at);
-    else ROLLED for (uint i = member_of_team(); i < PIECES(shape); i += TEAM_SIZE) EACH_LOAD(k, shape) {
-        global const ushort *from;
-        const bool inside = find_load(&from, shape, source, at, piece_at(shape, i, false), k);
-        start_copy(places + shape.depth * shape.plane_pitch + 2 * shape.vector * (k * PIECES(shape) + i), from, 2 * shape.vector, inside);
+    else ROLLED for (uint i = member_of_team(); i < PIECES(shape); i += TEAM_SIZE) {
+        const Loads loads = loads_of(piece_at(shape, i, false), shape, source, at);
+        local uchar *raw = places + shape.depth * shape.plane_pitch + 2 * shape.vector * i;
+        EACH_LOAD(k, shape) start_copy(raw + 2 * shape.vector * k * PIECES(shape), loads.first + k * loads.step, 2 * shape.vector, IS_INSIDE(loads, k, shape));
     }
 }
 
