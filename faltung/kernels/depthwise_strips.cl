@@ -55,7 +55,11 @@ INLINE void request(Request *request, Strip strip, int step, global const operan
 
 #define EACH_PRODUCT(t, r, s, i) EACH(t, PLANES) EACH(r, R) EACH(s, S) EACH(i, ITEM_W)
 #define LAG_OF(r) (REACH_OF(H, r) / STEP_H)
+#if INT8_AS_FLOAT  // which multiplies twice as fast. A byte in the last bits of 2**23 needs no conversion.
+#define WIDENED(run) (REINTERPRET(float, LANES)(CONVERT(uint, LANES)(REINTERPRET(uchar, LANES)((run_t)(run ^ 0x80808080u))) | 0x4b000000u) - (0x1p23f + 128))
+#else
 #define WIDENED(run) WIDEN(OPERAND_TYPE, sum_t, LANES, REINTERPRET(STORED(OPERAND_TYPE), LANES)(run))
+#endif
 #define UNDER(t, r, s, i) WIDENED(ARRIVED.image[t][REACH_OF(H, r) % STEP_H][i * STEP_W + REACH_OF(W, s)])
 #define NEXT_CHANNEL site_at(sizes, 1, 0, 0, 0, 0, 0)
 

@@ -24,16 +24,19 @@ INLINE Tap tap_of(uint strand, uint slide, uint element) {
     return (Tap){d, h, w, c, strand < STRANDS && w < WINDOW_W && c < C};
 }
 
-// From a pixel's first tap to one of its strands. One that does not exist repeats the last.
+// From a pixel's first tap to one of its strands, with the rows that this moves down in the last three bits. A strand
+// that does not exist repeats the last.
 INLINE uint strand_offset(uint strand) {
     const Tap tap = tap_of(min(strand, (uint)STRANDS - 1), 0, 0);
-    return byte_in_patch(SHAPE(IMAGE), tap.d * GAP_D, tap.h * GAP_H, 0, tap.c);
+    return unswizzled_byte(SHAPE(IMAGE), tap.d * GAP_D, tap.h * GAP_H, 0, tap.c) | swizzle_of(SHAPE(IMAGE), tap.h * GAP_H) / 16;
 }
 
 typedef struct { uint4 at[RUN_W][SLIDES]; } Fragments;
 
 // Those of one pixel of the run, after those of the pixels before it.
-INLINE void load_fragments(Fragments *fragments, uint address, int pixel) {
+INLINE void load_fragments(Fragments *fragments, uint first_tap, uint strand, int pixel) {
+    const uint address = first_tap + (IMAGE_SWIZZLED ? strand & ~7u : strand);
+    const uint swizzle = swizzle_of(SHAPE(IMAGE), (strand + (uint)get_local_id(0)) % 8 * STEP_H);
     EACH(slide, SLIDES) {
         bool is_loaded = false;
         EACH(back, RUN_W) {
@@ -42,43 +45,31 @@ INLINE void load_fragments(Fragments *fragments, uint address, int pixel) {
                 fragments->at[pixel][slide] = fragments->at[pixel - back][later], is_loaded = true;
         }
         const uint column = pixel * STEP_W + slide * UNIT_TAPS * GAP_W;
-        if (!is_loaded) fragments->at[pixel][slide] = load_matrices(address + column * IMAGE_PIXEL_PITCH, RESULT_IS_WEIGHTS);
+        if (!is_loaded) fragments->at[pixel][slide] = load_matrices((address + column * IMAGE_PIXEL_PITCH) ^ swizzle, RESULT_IS_WEIGHTS);
     }
 }
 
-// The second operand: BLOCKS_N blocks of two matrices each, which hold 8 columns by 8 terms in 128 adjacent bytes.
-typedef struct { uint address, block_pitch, matrix_pitch; } Blocks;
-
+// The second operand has BLOCKS_N blocks of 8 columns by 16 terms.
 #if WITH_WGMMA
 
 typedef struct { ulong descriptor; } Columns;
 
-INLINE Columns columns_at(Blocks blocks, uint offset) {
-    return (Columns){plain_operand_at(blocks.address, blocks.matrix_pitch, blocks.block_pitch) + offset / 16};
-}
-
 INLINE void add_product(float sums[4 * BLOCKS_N], uint4 a, Columns b) { WGMMA_FROM_REGISTERS(sums, a, b.descriptor, RESULT_IS_WEIGHTS); }
 #define BEGIN_PRODUCTS() WGMMA_BEGIN()
-#define END_PRODUCTS() WGMMA_COMMIT(); WGMMA_WAIT(0)
+#define END_PRODUCTS() WGMMA_COMMIT(); if (LAGS) WGMMA_WAIT(1); else WGMMA_WAIT(0)  // the next fragments load meanwhile
+#define FINISH_PRODUCTS() WGMMA_WAIT(0)
 #define PIN(sums) WGMMA_PIN(sums)
 
 #else
 
 typedef struct { uint4 pairs[CEIL_DIV(BLOCKS_N, 2)]; } Columns;
 
-INLINE Columns columns_at(Blocks blocks, uint offset) {
-    const uint lane = get_local_id(0) % 32;
-    const uint row = blocks.address + lane % 8 * 16 + lane / 8 % 2 * blocks.matrix_pitch + (BLOCKS_N > 1 ? lane / 16 : 0) * blocks.block_pitch;
-    Columns columns;
-    EACH(n, CEIL_DIV(BLOCKS_N, 2)) columns.pairs[n] = load_matrices(row + offset + 2 * n * blocks.block_pitch, RESULT_IS_WEIGHTS);
-    return columns;
-}
-
 INLINE void add_product(float sums[4 * BLOCKS_N], uint4 a, Columns b) {
     EACH(n, BLOCKS_N) mma(sums + 4 * n, a, n % 2 ? b.pairs[n / 2].hi : b.pairs[n / 2].lo);
 }
 #define BEGIN_PRODUCTS()
 #define END_PRODUCTS()
+#define FINISH_PRODUCTS()
 #define PIN(sums)
 
 #endif

@@ -78,17 +78,15 @@ INLINE void copy_patches(Copy copy, int rank, int n, int channel, int3 at, int3 
                      : "memory");
 }
 
-// Describes an operand to wgmma, from row or column `first` on, for one `quarter` of a slice. Its lines run along the depth,
-// or else across it, in blocks of 64 lines. The fields are the address, the two strides, and the 128-byte swizzle.
-INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) {
-    const ulong strides = (ulong)(along_depth ? 1 : BLOCK_BYTES / 16) << 16 | (ulong)(8 * LINE_BYTES / 16) << 32;
-    const uint skipped_bytes = first * LINE_BYTES + quarter * (along_depth ? 32 : 16 * LINE_BYTES);
-    return ((address & 0x3ffff) / 16 + skipped_bytes / 16) | strides | 1ul << 62;
+// Describes an operand to wgmma: matrices of 8 rows by 16 bytes, or if `swizzled` by 128, and the two distances between them.
+INLINE ulong descriptor_of(uint address, uint leading, uint stride, bool swizzled) {
+    return (address & 0x3ffff) / 16 | (ulong)(leading / 16) << 16 | (ulong)(stride / 16) << 32 | (ulong)swizzled << 62;
 }
 
-// The same for matrices of 8 rows by 16 bytes that are not swizzled, and lie this far apart in depth and across it.
-INLINE ulong plain_operand_at(uint address, uint depth_pitch, uint outer_pitch) {
-    return (address & 0x3ffff) / 16 | (ulong)(depth_pitch / 16) << 16 | (ulong)(outer_pitch / 16) << 32;
+// One `quarter` of a slice, from row or column `first` on. Its lines run along the depth, or else across it in blocks of 64.
+INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) {
+    const uint skipped_bytes = first * LINE_BYTES + quarter * (along_depth ? 32 : 16 * LINE_BYTES);
+    return descriptor_of(address, along_depth ? 16 : BLOCK_BYTES, 8 * LINE_BYTES, true) + skipped_bytes / 16;
 }
 
 // sums += a * b, for 64 rows, a quarter of a line's terms and WGMMA_COLUMNS columns. The host writes the operand lists.

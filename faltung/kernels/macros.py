@@ -125,6 +125,7 @@ def walking_launch(
     *,
     lanes: int,
     sharers: int = 1,
+    group_size: int = 0,
     defines: Mapping[str, int | str],
     sizes: Mapping[str, int],
     **options: Any,
@@ -135,7 +136,7 @@ def walking_launch(
     """
     extents = [shape[axis] for axis in order]
     runs = math.prod(extents[:-1]) * ceil_div(extents[-1], lanes)
-    group_size = _CPU_WALKERS if device.is_cpu else min(_GPU_WALKERS, device.max_group_size)
+    group_size = group_size or (_CPU_WALKERS if device.is_cpu else min(_GPU_WALKERS, device.max_group_size))
     return launch(
         file,
         file.removesuffix(".cl"),

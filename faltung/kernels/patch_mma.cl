@@ -46,15 +46,25 @@ INLINE void stage_weights(local uchar *filters, global const ushort *weights, in
     }
 }
 
-INLINE void multiply(float sums[RUN_W][4 * BLOCKS_N], uint pixel, local const uint *offsets, Blocks filters) {
+INLINE Columns columns_at(uint filters, uint offset) {
+    Columns columns;
+#if WITH_WGMMA
+    columns.descriptor = descriptor_of(filters, 128, 256, false) + offset / 16;
+#else
+    EACH(n, CEIL_DIV(BLOCKS_N, 2)) columns.pairs[n] = load_plain(filters + offset + 512 * n + get_local_id(0) % (BLOCKS_N > 1 ? 32 : 16) * 16);
+#endif
+    return columns;
+}
+
+INLINE void multiply(float sums[RUN_W][4 * BLOCKS_N], uint pixel, local const uint *offsets, uint filters) {
     EACH(i, RUN_W) {
         EACH(j, 4 * BLOCKS_N) sums[i][j] = 0;
         PIN(sums[i]);
     }
     PAIR_LOOP for (int pair = 0; pair < PAIRS; pair++) {
-        const uint address = pixel + offsets[2 * pair];
+        const uint strand = offsets[2 * pair];
         Fragments fragments;
-        EACH(i, RUN_W) load_fragments(&fragments, address, i);
+        EACH(i, RUN_W) load_fragments(&fragments, pixel, strand, i);
         BEGIN_PRODUCTS();
         EACH(slide, SLIDES) {
             const Columns columns = columns_at(filters, (pair * SLIDES + slide) * STEP_BYTES);
@@ -62,12 +72,13 @@ INLINE void multiply(float sums[RUN_W][4 * BLOCKS_N], uint pixel, local const ui
         }
         END_PRODUCTS();
     }
+    FINISH_PRODUCTS();
     EACH(i, RUN_W) PIN(sums[i]);
 }
 
 KERNEL patch_mma(global const ushort *restrict image, global const ushort *restrict weights, EPILOGUE_PARAMETERS) {
     local uchar filters[TILE_G * PAIRS * SLIDES * STEP_BYTES] __attribute__((aligned(128)));
-    local uchar patches[TEAMS][IMAGE_BYTES] __attribute__((aligned(16)));
+    local uchar patches[TEAMS][IMAGE_BYTES] __attribute__((aligned(128)));
     local kept_t results[TEAMS][RESULT_ELEMENTS] __attribute__((aligned(32)));
     local uint offsets[2 * PAIRS];
     const uint lane = get_local_id(0) % 32, warp = warp_index(), team = warp / 4;
@@ -91,10 +102,10 @@ KERNEL patch_mma(global const ushort *restrict image, global const ushort *restr
             uint g = task;
             const uint place = small_digit(&g, TASK_SPOTS), block = small_digit(&g, TILE_BLOCKS / BLOCKS_N) * BLOCKS_N;
             const Spot spot = spot_at(min(place, (uint)SPOTS - 1));
-            const uint pixel = patch + byte_in_patch(SHAPE(IMAGE), spot.d * STEP_D, (spot.h + lane % 8) * STEP_H,
-                                                     (spot.w + lane / 8 % 2 * RUN_W) * STEP_W, g * CHUNKS * 8);
+            const uint pixel = patch + unswizzled_byte(SHAPE(IMAGE), spot.d * STEP_D, (spot.h + lane % 8) * STEP_H,
+                                                       (spot.w + lane / 8 % 2 * RUN_W) * STEP_W, g * CHUNKS * 8);
             float sums[RUN_W][4 * BLOCKS_N];
-            multiply(sums, pixel, offsets + lane / 16, (Blocks){LOCAL_ADDRESS(filters) + g * PAIRS * SLIDES * STEP_BYTES + block * 256, 256, 128});
+            multiply(sums, pixel, offsets + lane / 16, LOCAL_ADDRESS(filters) + g * PAIRS * SLIDES * STEP_BYTES + block * 256);
             const Place first = {g, 0, spot.d, spot.h + lane / 4, spot.w};
             if (place < SPOTS) finish_task(sums, results[team], first, tile, first_k, first_column + 8 * block + lane % 4 * RUN, EPILOGUE_ARGUMENTS);
         }

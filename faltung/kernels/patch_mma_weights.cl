@@ -15,30 +15,45 @@ typedef struct { uint pair, column, g, sharer; } Owner;
 INLINE void start_tile(local uchar *memory, uint turn, global const ushort *image, global const ushort *features, Corner tile,
                        int first_k, const Sizes sizes) {
     const Source source = SOURCE(FEATURES, features, tile, first_k, K <= TILE_N ? K : K - first_k, O, P, Q);
-    start_staging(memory + IMAGE_BYTES, turn, SHAPE(FEATURES), source, tile);
-    start_image(memory, turn, image, tile, sizes);
+    start_staging(memory, turn, SHAPE(FEATURES), source, tile);
+    start_image(memory + FEATURES_BYTES, turn, image, tile, sizes);
+}
+
+// The gradients of a pixel in eight rows, and of the one RUN_W further on.
+INLINE Columns columns_at(uint features, Spot spot, uint pixel, uint channel) {
+    const uint lane = get_local_id(0) % 32;
+    Columns columns;
+#if WITH_WGMMA
+    const uint near = byte_in_patch(SHAPE(FEATURES), 0, 0, pixel, channel), far = byte_in_patch(SHAPE(FEATURES), 0, 0, pixel + RUN_W, channel);
+    columns.descriptor = descriptor_of(features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, 0) + near, 0, far - near, true);
+#else
+    EACH(n, CEIL_DIV(BLOCKS_N, 2))
+        columns.pairs[n] = load_transposed(features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h + lane % 8, spot.w + pixel + lane / 8 % 2 * RUN_W,
+                                                                    channel + 16 * n + (BLOCKS_N > 1 ? lane / 16 * 8 : 0)));
+#endif
+    return columns;
 }
 
 INLINE void multiply(float sums[BLOCKS_M][SLIDES][4 * BLOCKS_N], local uchar *memory, uint turn, const uint strands[BLOCKS_M], Owner own) {
-    const uint image = LOCAL_ADDRESS(patch_in(memory, SHAPE(IMAGE), turn));
-    const uint features = LOCAL_ADDRESS(patch_in(memory + IMAGE_BYTES, SHAPE(FEATURES), turn));
-    ROLLED for (uint place = own.sharer; place < SPOTS; place += SHARERS) {
-        const Spot spot = spot_at(place);
-        const uint pixel = image + byte_in_patch(SHAPE(IMAGE), spot.d * STEP_D, spot.h * STEP_H, spot.w * STEP_W, 0);
-        const Blocks gradients = {features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, own.g * TILE_N + own.column),
-                                  FEATURES_CHUNK_PITCH, RUN_W * FEATURES_PIXEL_PITCH};
+    const uint image = LOCAL_ADDRESS(patch_in(memory + FEATURES_BYTES, SHAPE(IMAGE), turn));
+    const uint features = LOCAL_ADDRESS(patch_in(memory, SHAPE(FEATURES), turn));
+    SPOT_LOOP for (uint round = 0; round < CEIL_DIV(SPOTS, SHARERS); round++) {
+        if (SPOTS % SHARERS && round * SHARERS + own.sharer >= SPOTS) break;
+        const Spot spot = spot_at(round * SHARERS + own.sharer);
+        const uint pixel = image + unswizzled_byte(SHAPE(IMAGE), spot.d * STEP_D, spot.h * STEP_H, spot.w * STEP_W, 0);
         Fragments fragments[BLOCKS_M];
-        EACH(i, RUN_W * WITH_WGMMA) EACH(m, BLOCKS_M) load_fragments(fragments + m, pixel + strands[m], i);
+        EACH(i, RUN_W * WITH_WGMMA) EACH(m, BLOCKS_M) load_fragments(fragments + m, pixel, strands[m], i);
         BEGIN_PRODUCTS();
         EACH(i, RUN_W) {
-            const Columns columns = columns_at(gradients, i * FEATURES_PIXEL_PITCH);
+            const Columns columns = columns_at(features, spot, i, own.g * TILE_N + own.column);
             EACH(m, BLOCKS_M) {
-                if (!WITH_WGMMA) load_fragments(fragments + m, pixel + strands[m], i);
+                if (!WITH_WGMMA) load_fragments(fragments + m, pixel, strands[m], i);
                 EACH(slide, SLIDES) add_product(sums[m][slide], fragments[m].at[i][slide], columns);
             }
         }
         END_PRODUCTS();
     }
+    FINISH_PRODUCTS();
 }
 
 // Gives the first sharer the total, in a fixed order.
@@ -51,7 +66,7 @@ INLINE void add_shares(float sums[4 * BLOCKS_N], local float4 *shares, Owner own
 }
 
 KERNEL patch_mma_weights(global const ushort *restrict image, global const ushort *restrict features, EPILOGUE_PARAMETERS) {
-    local uchar memory[STAGED_BYTES > SHARED_BYTES ? STAGED_BYTES : SHARED_BYTES] __attribute__((aligned(128)));
+    local uchar memory[STAGED_BYTES > SHARED_BYTES ? STAGED_BYTES : SHARED_BYTES] __attribute__((aligned(1024)));
     const uint lane = get_local_id(0) % 32, warp = warp_index();
     index_t walker = get_group_id(0);
     const int first_k = digit(&walker, CEIL_DIV(K, TILE_N)) * TILE_N;
@@ -59,18 +74,19 @@ KERNEL patch_mma_weights(global const ushort *restrict image, global const ushor
     Owner own = {.sharer = warp};
     own.pair = small_digit(&own.sharer, PAIR_WARPS) * BLOCKS_M;
     own.column = small_digit(&own.sharer, TILE_N / 8 / BLOCKS_N) * 8 * BLOCKS_N, own.g = small_digit(&own.sharer, TILE_G);
+    own.sharer %= SHARERS;
 
     uint strands[BLOCKS_M], turn = 0;
     EACH(m, BLOCKS_M) strands[m] = strand_offset(2 * (own.pair + m) + lane / 8 % 2) +
-                                   byte_in_patch(SHAPE(IMAGE), 0, lane % 8 * STEP_H, lane / 16 * RUN_W * STEP_W, own.g * CHUNKS * 8);
+                                   unswizzled_byte(SHAPE(IMAGE), 0, lane % 8 * STEP_H, lane / 16 * RUN_W * STEP_W, own.g * CHUNKS * 8);
     float sums[BLOCKS_M][SLIDES][4 * BLOCKS_N] = {0};
     EACH(m, BLOCKS_M) EACH(slide, SLIDES) PIN(sums[m][slide]);
     start_tile(memory, 0, image, features, tile_at(first_g, walker, sizes), first_k, sizes);
     ROLLED for (index_t next = walker + WALKERS; next < TILES + WALKERS; next += WALKERS, turn++) {
         finish_copies();
         if (COMES_RAW(SHAPE(IMAGE)) || COMES_RAW(SHAPE(FEATURES))) barrier(CLK_LOCAL_MEM_FENCE);
-        settle(memory, SHAPE(IMAGE));
-        settle(memory + IMAGE_BYTES, SHAPE(FEATURES));
+        settle(memory + FEATURES_BYTES, SHAPE(IMAGE));
+        settle(memory, SHAPE(FEATURES));
         publish_columns();
         barrier(CLK_LOCAL_MEM_FENCE);
         if (BUFFERS == 1) multiply(sums, memory, turn, strands, own), barrier(CLK_LOCAL_MEM_FENCE);

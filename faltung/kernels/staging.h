@@ -1,31 +1,41 @@
 // Patches of a 16-bit tensor in local memory, for tensor cores, and filling them. A team of TEAM_SIZE work-items does that.
 //
 // Patch   Pixels hold TILE_G groups of padded channels, in chunks of 8, whatever the tensor's layout, and are 0 outside
-//         its borders. The host lays them out so that the same chunk of a pixel in eight rows meets every bank once.
+//         its borders.
+// Banks   The same chunk in eight rows, `step` apart, meets every bank once. Either each such row starts 16 bytes later,
+//         or chunks are `swizzled` within lines of 128 bytes. Only that lets a copy fetch each sector once. With
+//         `in_bands`, the same line of eight rows is adjacent too, as wgmma wants it.
 #include "warps.h"
 
-// All are known at compile time, and pitches are in bytes. Every `skewed`-th row starts `skew` later. `copied` channels
-// or `vector` pixels are aligned in the tensor; the first column is `lead` pixels into such a vector.
+// All are known at compile time, and pitches are in bytes. `copied` channels or `vector` pixels are aligned in the tensor,
+// and the first column is `lead` pixels into such a vector.
 typedef struct {
-    uint channels, padded, depth, rows, columns, skewed, skew, chunk_pitch, pixel_pitch, row_pitch, plane_pitch, copied, vector, lead, down;
-    bool channels_last;
+    uint channels, padded, depth, rows, columns, step, pixel_pitch, row_pitch, plane_pitch, copied, vector, lead, down;
+    bool channels_last, swizzled, in_bands;
 } Shape;
 typedef struct { index_t g, n; int d, h, w; } Corner;
 typedef struct { global const ushort *corner; index_t g, c, d, h, w, groups; int channels, depth, height, width; } Source;
 
 #define SHAPE(name)                                                                                      \
-    ((Shape){name##_CHANNELS, name##_PADDED, name##_DEPTH, name##_ROWS, name##_COLUMNS, name##_SKEWED, name##_SKEW, name##_CHUNK_PITCH, \
-             name##_PIXEL_PITCH, name##_ROW_PITCH, name##_PLANE_PITCH, name##_COPIED, name##_VECTOR, name##_LEAD, name##_DOWN, \
-             name##_CHANNELS_LAST})
+    ((Shape){name##_CHANNELS, name##_PADDED, name##_DEPTH, name##_ROWS, name##_COLUMNS, name##_STEP, name##_PIXEL_PITCH, \
+             name##_ROW_PITCH, name##_PLANE_PITCH, name##_COPIED, name##_VECTOR, name##_LEAD, name##_DOWN,  \
+             name##_CHANNELS_LAST, name##_SWIZZLED, name##_IN_BANDS})
 #define SOURCE(name, pointer, at, first, channels, depth, height, width)                                 \
     ((Source){pointer + POSITION(name, at.g, at.n, first, at.d, at.h, at.w), STRIDE(name, 0), STRIDE(name, 2), STRIDE(name, 3), \
               STRIDE(name, 4), STRIDE(name, 5), G - at.g, channels, depth, height, width})
 
 INLINE uint member_of_team(void) { return (uint)get_local_id(0) % TEAM_SIZE; }
 
+INLINE uint unswizzled_byte(Shape shape, uint d, uint h, uint w, uint channel) {
+    const uint in_row = w * shape.pixel_pitch + 2 * channel;
+    if (shape.in_bands) return d * shape.plane_pitch + h / 8 * 8 * shape.row_pitch + in_row / 128 * 1024 + h % 8 * 128 + in_row % 128;
+    return d * shape.plane_pitch + h * shape.row_pitch + (shape.swizzled ? 0 : h / shape.step * 16) + in_row;
+}
+
+INLINE uint swizzle_of(Shape shape, uint h) { return shape.swizzled ? h / shape.step % 8 * 16 : 0; }
+
 INLINE uint byte_in_patch(Shape shape, uint d, uint h, uint w, uint channel) {
-    return d * shape.plane_pitch + h * shape.row_pitch + h / shape.skewed * shape.skew + w * shape.pixel_pitch +
-           channel / 8 * shape.chunk_pitch + channel % 8 * 2;
+    return unswizzled_byte(shape, d, h, w, channel) ^ swizzle_of(shape, h);
 }
 
 INLINE void put_chunk(local uchar *to, const uint halves[8], uint count) {
@@ -37,10 +47,11 @@ INLINE void put_chunk(local uchar *to, const uint halves[8], uint count) {
 // A work-item keeps to one run of channels in one column, and takes every `down`-th row.
 INLINE void stage_runs(local uchar *patch, Shape shape, Source source, Corner at) {
     const uint run = shape.copied ? shape.copied : min(shape.padded, 8u), runs = TILE_G * shape.padded / run;
-    ROLLED for (uint i = member_of_team(); i < runs * shape.columns * shape.down; i += TEAM_SIZE) {
-        uint rest = i, channel = shape.channels_last ? small_digit(&rest, runs) * run : 0;
-        const int w = small_digit(&rest, shape.columns), first_h = small_digit(&rest, shape.down);
-        if (!shape.channels_last) channel = small_digit(&rest, runs) * run;
+    const uint across = shape.copied == 8 ? CEIL_DIV(runs * shape.columns, 8) * 8 : runs * shape.columns;
+    ROLLED for (uint i = member_of_team(); i < across * shape.down; i += TEAM_SIZE) {
+        const uint place = i % across, channel = (shape.channels_last ? place % runs : place / shape.columns) * run;
+        const int w = shape.channels_last ? place / runs : place % shape.columns, first_h = i / across;
+        if (place >= runs * shape.columns) continue;
         const int g = channel / shape.padded, c = channel % shape.padded;
         const bool exists = (g < source.groups) & (c < source.channels) & within(at.w + w, source.width);
         global const ushort *top = source.corner + (g * source.g + c * source.c + first_h * source.h + w * source.w);

@@ -18,7 +18,7 @@ def traffic_ms(nbytes: float, device: DeviceInfo) -> float:
 
 
 def launch_ms(device: DeviceInfo) -> float:
-    return 0.015 if device.is_cpu else 0.004
+    return 0.015 if device.is_cpu else 0.0025
 
 
 def overlapped_ms(working_ms: float, moving_ms: float, overlap: float = 2) -> float:

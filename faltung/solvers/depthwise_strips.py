@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BACKWARD_WEIGHTS, Problem
+from faltung.problem import BACKWARD_WEIGHTS, INT8, Problem
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import GROUP
 from faltung.solvers import rows
@@ -107,6 +107,8 @@ def _launch(problem: Problem, strips: _Strips) -> Launch:
     defines |= dict(OUT_LANES=config.lanes, OUT_ALIGNED=problem.result.is_aligned([GROUP], config.lanes))
     defines |= dict(ITEM_W=config.item_w, AHEAD=config.ahead, ACROSS=strips.across)
     defines["RUN_TYPE"] = _RUN_TYPES[config.lanes * problem.dtype.itemsize]
+    if problem.dtype == INT8:  # whose sums stay below 2**24
+        defines |= dict(INT8_AS_FLOAT=True, SUM_TYPE="float32", WIDENS_BY_BITS=False)
     for axis, reach in zip("HW", product.reaches[1:], strict=True):
         defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
     sizes |= dict(SEGMENT=segment, ALL_WORKERS=groups * strips.workers)

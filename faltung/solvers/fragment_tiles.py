@@ -64,6 +64,7 @@ class Tile:
     def registers(self) -> int:
         layer, config = self.layer, self.config
         fragments = layer.fragments[config.run if config.wgmma or not layer.to_weights else 1]
+        fragments *= max(config.wgmma, 1)
         if layer.to_weights:
             return 4 * self.blocks_m * (layer.slides * config.blocks + fragments) + 32
         return 4 * (config.run * config.blocks + fragments) + 32
@@ -110,9 +111,9 @@ class Tile:
     def local_bytes(self) -> int:
         staged = sum(patch.layout["bytes"] for patch in self.patches.values())
         if self.layer.to_weights:
-            return max(staged, 16 * self.team_size * self.config.blocks * (self.sharers > 1))
+            return max(staged, 16 * self.team_size * self.config.blocks * (self.sharers > 1)) + 1024
         gathered = self.stores.elements * (4 if self.layer.product.problem.epilogue.parts else 2)
-        return self.weights_bytes + self.teams * (staged + gathered + 4) + 256
+        return self.weights_bytes + self.teams * (staged + gathered + 4) + 384
 
     @property
     def fits(self) -> bool:
@@ -148,7 +149,11 @@ class Tile:
             columns = layer.slides
         products, fragments = run * layer.slides, layer.fragments[run]
         if wgmma:
-            return rounds * products * (blocks + 1) * 1.05, rounds * (4 * fragments + products * blocks / 2), rounds * 8
+            return (
+                rounds * products * (blocks + 1) * (1.4 - 0.15 * wgmma),
+                rounds * (4 * fragments + products * blocks / 2),
+                rounds * 8,
+            )
         loads = fragments + columns * ceil_div(blocks, 2)
         return rounds * products * blocks * 1.75, rounds * 4 * loads, rounds * (products * blocks + loads + 6) / 4
 

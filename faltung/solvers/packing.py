@@ -130,18 +130,23 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
     order = [axis for axis in source.order if axis != fastest] + [fastest]
     widths = [lanes for lanes in (8, 4, 2) if lanes * source.dtype.itemsize <= 16 and merged == 1]
     lanes = next((lanes for lanes in widths if source.is_aligned([fastest], lanes)), 1)
-    most_sharers = 1 << math.ceil(math.log2(ceil_div(target.shape[CHANNEL], 8)))
+    chunk = min(pitch_of(target.dtype), 8)
+    most_sharers = 1 << math.ceil(math.log2(ceil_div(target.shape[CHANNEL], chunk)))
     sharers = min(16 if source.channels_last else 8 if lanes > 2 else 4, most_sharers)
     return walking_launch(
         "repack.cl",
         problem.with_result(target, Epilogue()),
         device,
         source,
-        [ceil_div(size, 8 * sharers) if axis == CHANNEL else size for axis, size in enumerate(target.shape)],
+        [ceil_div(size, chunk * sharers) if axis == CHANNEL else size for axis, size in enumerate(target.shape)],
         order,
         lanes=lanes,
         sharers=sharers,
-        defines=dict(PLANES=planes, SOURCE_ALIGNED=source.shape == target.shape and source.is_aligned([CHANNEL], 8)),
+        defines=dict(
+            PLANES=planes,
+            CHUNK=chunk,
+            SOURCE_ALIGNED=source.shape == target.shape and source.is_aligned([CHANNEL], chunk),
+        ),
         sizes=dict(
             CHANNELS=source.shape[CHANNEL],
             OUT_CHANNELS=target.shape[CHANNEL],

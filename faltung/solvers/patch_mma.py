@@ -20,12 +20,16 @@ from faltung.solvers.workspace import Workspace
 _UNROLLED_PRODUCTS = 160
 
 
+def _loop(config: Config) -> str:
+    return '_Pragma("unroll 2")' if config.wgmma == 2 else "ROLLED"
+
+
 def _image_defines(tile: Tile, weights: Tensor) -> dict[str, int | str]:
     layer, stores, config = tile.layer, tile.stores, tile.config
     products = layer.pairs * layer.slides * config.run * (1 if config.wgmma else config.blocks)
     is_copied = layer.padded > 4 and weights.is_aligned([CHANNEL], 8)
     return dict(
-        PAIR_LOOP="UNROLL" if products <= _UNROLLED_PRODUCTS else "ROLLED",
+        PAIR_LOOP="UNROLL" if products <= _UNROLLED_PRODUCTS else _loop(config),
         WEIGHTS_ARE_COPIED=is_copied,
         COLUMNS_FIRST=tile.n if weights.order[-1] == ITEM else 8 if is_copied else 2,
         RESULT_CHANNELS_LAST=layer.product.problem.result.channels_last,
@@ -43,7 +47,13 @@ def _launch(problem: Problem, tile: Tile) -> Launch:
     layer, product, device, config = tile.layer, tile.layer.product, tile.device, tile.config
     defines, sizes = rows.macros(product, device)
     defines |= {f"TILE_{axis.upper()}": size for axis, size in tile.size.items()}
-    defines |= dict(RUN_W=config.run, BLOCKS_N=config.blocks, BUFFERS=config.buffers, WITH_WGMMA=config.wgmma)
+    defines |= dict(
+        RUN_W=config.run,
+        BLOCKS_N=config.blocks,
+        BUFFERS=config.buffers,
+        WITH_WGMMA=config.wgmma > 0,
+        LAGS=config.wgmma == 2,
+    )
     defines |= dict(MERGED=layer.merged, TEAM_SIZE=tile.team_size, OUT_LANES=tile.stores.lanes, OUT_ALIGNED=True)
     defines |= register_limit(device, tile.team_size * config.teams)
     if config.wgmma:
@@ -54,7 +64,9 @@ def _launch(problem: Problem, tile: Tile) -> Launch:
         defines |= patch.defines(name)
     if layer.to_weights:
         kernel, other, splits = "patch_mma_weights", {"FEATURES": product.tensors[FEATURES]}, tile.groups
-        defines |= dict(BLOCKS_M=tile.blocks_m, PAIR_WARPS=tile.pair_warps, SHARERS=tile.sharers)
+        defines |= dict(
+            BLOCKS_M=tile.blocks_m, PAIR_WARPS=tile.pair_warps, SHARERS=tile.sharers, SPOT_LOOP=_loop(config)
+        )
     else:
         kernel, other, splits = "patch_mma", {"WEIGHTS": product_of(problem).tensors[WEIGHTS]}, 1
         defines |= _image_defines(tile, other["WEIGHTS"])
@@ -98,7 +110,10 @@ def _space(space: Space, problem: Problem, device: DeviceInfo) -> Space:
 
 
 class PatchMma(Solver):
-    """A warp sums a `run` of pixels, or else `pairs` of strands, by `blocks` of columns. `teams` are resident."""
+    """A warp sums a `run` of pixels, or else `pairs` of strands, by `blocks` of columns. `teams` are resident.
+
+    With `wgmma` of 2, a warp has two sets of fragments, and loads one while the other is multiplied.
+    """
 
     name, id, family, revision = "patch_mma", 1008, Family.DIRECT, 2
     requires = (
@@ -111,7 +126,7 @@ class PatchMma(Solver):
         at_most("stride", lambda problem: max(problem.stride), 8),
     )
     space = Space(
-        run=(1, 2, 4, 7), pairs=(1, 2, 3), blocks=(1, 2, 4, 8), teams=(1, 2, 3, 4, 6), buffers=(1, 2), wgmma=(0, 1)
+        run=(1, 2, 4, 7), pairs=(1, 2, 3), blocks=(1, 2, 4, 8), teams=(1, 2, 3, 4, 6), buffers=(1, 2), wgmma=(0, 1, 2)
     )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:

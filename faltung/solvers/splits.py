@@ -1,5 +1,6 @@
 """Cutting long sums into splits, to fill the device and to keep them accurate, and adding the splits up."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from faltung.kernels.macros import ceil_div, even_size, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
+from faltung.problem.tensor import CHANNEL
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.product import Product, Tiling
 from faltung.solvers.workspace import Workspace
@@ -63,9 +65,36 @@ def split_count(problem: Problem, workspace: Workspace, tiles: int, wanted: int,
     return ceil_div(tiles, split_tiles), split_tiles
 
 
+def _add_and_turn(problem: Problem, device: DeviceInfo, partials: Tensor, splits: int, stride: int) -> Launch | None:
+    """For many filters whose partial sums have their channels last, and that have their own taps last."""
+    result, taps = problem.result, math.prod(partials.spatial)
+    is_dense = result.run(range(6)[::-1])[:2] == (result.size, 1) and result.offset % 4 == 0
+    if not is_dense or problem.epilogue.parts or not partials.is_aligned([CHANNEL], 4) or not 1 < taps <= 64:
+        return None
+    group_size = min(256, device.max_group_size) // taps * taps
+    if result.size < 4 * 256 * device.compute_units or not group_size:
+        return None
+    shape = [size // 4 if axis == CHANNEL else size for axis, size in enumerate(partials.shape)]
+    return walking_launch(
+        "add_and_turn.cl",
+        problem,
+        device,
+        partials,
+        shape,
+        range(6),
+        lanes=1,
+        group_size=group_size,
+        defines=dict(OUT_LANES=4, TAPS=taps),
+        sizes=dict(SPLITS=splits, SPLIT_STRIDE=stride),
+        reach=partials.offset + splits * stride,
+    )
+
+
 def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: int, stride: int = 0) -> Launch:
     """The launch that gives the problem's result from `splits` copies of `partials`, adjacent or `stride` apart."""
     stride = stride or partials.size
+    if splits > 1 and not device.is_cpu and (turning := _add_and_turn(problem, device, partials, splits, stride)):
+        return turning
     order = (partials if splits > 1 else problem.result).order
     lanes = device.vector_width if device.is_cpu else 4 if partials.is_aligned(order[-1:], 4) else 1
     idle = 0 if device.is_cpu else 1024 * lanes * device.compute_units // partials.size

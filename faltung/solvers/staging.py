@@ -10,7 +10,6 @@ from faltung.problem.tensor import CHANNEL, GROUP, WIDTH
 
 _DECODING = 30  # instructions that a work-item spends on finding its place
 _BYTES_A_CLOCK = 34  # from the cache to one multiprocessor
-_CHUNK_PITCH = 144  # of eight rows, and 16 bytes that spread the chunks over the banks
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,18 +62,13 @@ class Patch:
 
 
 def patch_of(source: Source, groups: int, extents: list[int], step: int | None, team_size: int, buffers: int) -> Patch:
-    """A patch of the image has the `step` between its pixels' rows. Without one, eight rows of a chunk are adjacent."""
-    depth, rows, columns = extents
-    channels, spread = groups * source.padded, 16 * (source.padded > 4 and not source.channels_last)
-    if step:
-        pixel_pitch = 2 * channels | spread
-        row_pitch = round_up(columns * pixel_pitch, 32)
-        layout = dict(skewed=step, skew=16, chunk_pitch=16, pixel_pitch=pixel_pitch, row_pitch=row_pitch)
-        plane_pitch = rows * row_pitch + 16 * ceil_div(rows, step)
-    else:
-        pixel_pitch = channels // 8 * _CHUNK_PITCH | spread
-        layout = dict(skewed=8, skew=columns * pixel_pitch - 128, chunk_pitch=_CHUNK_PITCH, pixel_pitch=pixel_pitch)
-        layout["row_pitch"], plane_pitch = 16, rows // 8 * columns * pixel_pitch
+    """A patch of the image has the `step` between its pixels' rows. Without one, it lies in bands."""
+    (depth, rows, columns), channels = extents, groups * source.padded
+    swizzled = source.copied == 8 or not step
+    pixel_pitch = 2 * channels | 16 * (source.padded > 4 and not source.channels_last and not swizzled)
+    row_pitch = round_up(columns * pixel_pitch, 128 if swizzled else 32)
+    plane_pitch = rows * row_pitch + (0 if swizzled else 16 * ceil_div(rows, step or 1))
+    layout = dict(step=step or 1, pixel_pitch=pixel_pitch, row_pitch=row_pitch, swizzled=swizzled, in_bands=not step)
 
     run, down, nbytes = source.copied or min(source.padded, 8), 1, buffers * depth * plane_pitch
     loads, chunks = min(run, source.channels), math.prod(extents) * ceil_div(channels, 8)
@@ -88,9 +82,12 @@ def patch_of(source: Source, groups: int, extents: list[int], step: int | None, 
             nbytes = depth * plane_pitch + round_up(2 * pieces * loads * source.vector, 16)
     else:
         row_cost = depth * (6 if source.copied else 6 + 3 * loads)
-        instructions, down = rows_at_once(columns * channels // run, rows, row_cost, team_size)
+        across = round_up(columns * channels // run, 8 if source.copied == 8 else 1)
+        instructions, down = rows_at_once(across, rows, row_cost, team_size)
         waits = 0 if source.copied else ceil_div(instructions, 150)
         writing = chunks * max(0.2 if source.copied else 0.5, 5 / channels * is_part)
     used = 2 * math.prod(extents) * min(channels, source.all_channels) * (1 + 12 / channels * is_part)
-    layout |= dict(depth=depth, rows=rows, columns=columns, plane_pitch=plane_pitch, down=down, bytes=nbytes)
+    layout |= dict(
+        depth=depth, rows=rows, columns=columns, plane_pitch=plane_pitch, down=down, bytes=round_up(nbytes, 128)
+    )
     return Patch(source, layout, used / _BYTES_A_CLOCK, instructions * team_size / 128, writing, waits)

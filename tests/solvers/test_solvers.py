@@ -46,6 +46,7 @@ EDGES = {
     "depthwise_volume": "-_ 3 -n 1 -c 16 -! 6 -H 6 -W 8 -k 16 -g 16 -$ 1 -p 1 -q 1",
     "causal_sequence": "-_ 1 -n 2 -c 16 -W 300 -k 16 -g 16 -x 4 -q 3 --pad_w_after 0",
     "long_sums": "-n 9 -c 8 -H 60 -W 60 -k 8 -p 1 -q 1",
+    "many_weights": "-n 5 -c 36 -H 16 -W 16 -k 28 -p 1 -q 1",
     "deep_sums": "-n 1 -c 2048 -H 4 -W 4 -k 8 -p 1 -q 1",
     "epilogue": "-n 2 -c 16 -H 8 -W 10 -k 24 -p 1 -q 1 --alpha 0.5 --beta -2 --bias_type float32 "
     "--scale_type float32 --residual_type float32 --activation silu",
