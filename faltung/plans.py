@@ -27,6 +27,7 @@ class DeviceInfo:
     workspace_limit: int
     vector_width: int = 1  # floats in a register of a CPU
     has_float64: bool = True
+    prefetches: bool = False  # its compiler takes __builtin_prefetch
     features: frozenset[str] = frozenset()  # the vendor paths whose probe gave the right answer
     wide_indices: bool = False  # index in 64 bits at every size
 

@@ -10,9 +10,9 @@
 // Invariants
 //   - A vector load may take in elements that are masked off, but never leaves the tensor's span.
 //   - Registers sum TILE_DEPTH terms at most, so long sums are taken in two levels.
+#include "lines.h"
 #include "places.h"
 
-#define LANES OUT_LANES
 #define STRIP_COLUMNS (STRIP_VECTORS * LANES)
 #define LONGER(a, b) ((a) > (b) ? (a) : (b))
 #define MOST_PLACES LONGER(TILE_DEPTH, LONGER(PANEL_ROWS, PANEL_COLUMNS))
@@ -57,18 +57,6 @@ INLINE sums_t load_run(Operand operand, const Places *along, int i, const Places
     return MASKED(LANES, inside, run);
 }
 
-// Sorting a square's elements into even and odd ones, once for each bit of LANES, transposes it.
-INLINE void transpose(sums_t square[LANES]) {
-    UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
-        sums_t sorted[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            sorted[i] = (sums_t)(square[2 * i].even, square[2 * i + 1].even);
-            sorted[i + LANES / 2] = (sums_t)(square[2 * i].odd, square[2 * i + 1].odd);
-        }
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = sorted[i];
-    }
-}
-
 #define PANEL_INDEX(row, term) (A_ALONG_DEPTH ? (row) * TILE_DEPTH + (term) : (term) * PANEL_ROWS + (row))
 
 INLINE void pack_panel(local sum_t *panel, Operand a, const Places *rows, int row_count, const Places *terms,
@@ -86,7 +74,7 @@ INLINE void pack_strip(local sums_t (*strip)[STRIP_VECTORS], Operand b, const Pl
         for (int term = 0; term < term_count; term += LANES) {
             sums_t square[LANES];
             for (int i = 0; i < LANES; i++) square[i] = load_run(b, terms, term, columns, first + v * LANES + i, sizes);
-            transpose(square);
+            turn_sums(square);
             UNROLL for (int i = 0; i < LANES; i++) strip[term + i][v] = square[i];
         }
 #else

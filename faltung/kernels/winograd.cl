@@ -1,16 +1,13 @@
-// Winograd's transforms. Each is to = MATRIX_H * from * MATRIX_W transposed, from FROM_H x FROM_W values to TO_H x TO_W.
+// Winograd's transforms on a GPU.
 //
-// Tile     A work-item owns one block for each of OUT_LANES neighbours along the axis ALONG. SHARERS neighbouring
-//          work-items take neighbouring runs of it, whatever the order of the walk. BY_COLUMNS, it owns one column of
-//          the block instead, so that neighbours store a row of the result together.
-// Blocks   In a tensor of images, a block's values lie GAP apart, and are 0 outside the borders. GAP blocks interleave,
-//          and the next ones start STEP values later. In a tensor of points, they lie along the group axis, G apart.
+// Tile   A work-item owns one block for each of OUT_LANES neighbours along the axis ALONG. SHARERS neighbouring
+//        work-items take neighbouring runs of it, whatever the order of the walk. BY_COLUMNS, it owns one column of the
+//        block instead, so that neighbours store a row of the result together.
 #include "planes.h"
+#include "transforms.h"
 #include "walk.h"
 
-#define IN_IMAGE(axis, block, i) \
-    (((block) / GAP_##axis * STEP_##axis + (i)) * GAP_##axis + (block) % GAP_##axis - PAD_##axis)
-
+DEFINE_COMBINATION(combine, sum_t, sums_t, !BY_COLUMNS)
 #if PLANES > 1
 DEFINE_PLANE_STORE(store_planes, OUT_LANES)
 #endif
@@ -39,12 +36,6 @@ INLINE void store(EPILOGUE_PARAMETERS, Run run, sums_t sums) {
 #else
     store_run_along(EPILOGUE_ARGUMENTS, run, ALONG, sums);
 #endif
-}
-
-INLINE sums_t combine(const sum_t *factors, const sums_t *values, int count) {
-    sums_t sum = -0.0f;
-    EACH(i, count) if (BY_COLUMNS || factors[i] != 0) sum = fma((sums_t)factors[i], values[i], sum);
-    return sum;
 }
 
 KERNEL winograd(global const STORED(SOURCE_TYPE) *restrict source, EPILOGUE_PARAMETERS) {

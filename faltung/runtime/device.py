@@ -91,6 +91,8 @@ class Device:
             workspace_limit=min(handle.max_mem_alloc_size, handle.global_mem_size // 8),
             vector_width=min(max(handle.native_vector_width_float, 4), 16),
             has_float64="cl_khr_fp64" in handle.extensions.split(),
+            prefetches=handle.platform.name.startswith(("Intel", "Portable"))
+            and bool(handle.type & cl.device_type.CPU),
         )
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from faltung.plans import DeviceInfo
 from faltung.problem import BACKWARD_DATA, FORWARD, Problem
 from faltung.problem.tensor import HEIGHT, ITEM
 
-_ENOUGH_BYTES = {True: 2**26, False: 2**30}  # on a CPU and on a GPU: larger chunks are no faster
+_ENOUGH_BYTES = {True: 2**27, False: 2**30}  # on a CPU and on a GPU: larger chunks are no faster
 _MAX_CHUNKS = 1024  # a limit that allows only smaller ones is not met, and the solver is refused
 
 

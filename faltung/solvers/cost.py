@@ -13,6 +13,10 @@ def unit_flops_per_ms(device: DeviceInfo) -> float:
     return 2e3 * lanes * device.clock_mhz
 
 
+def clocks_ms(clocks: float, device: DeviceInfo) -> float:
+    return clocks * 1e-3 / device.clock_mhz
+
+
 def traffic_ms(nbytes: float, device: DeviceInfo) -> float:
     return nbytes / (1e3 * _BYTES_PER_UNIT_CLOCK[device.is_cpu] * device.compute_units * device.clock_mhz)
 

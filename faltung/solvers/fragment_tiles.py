@@ -18,7 +18,7 @@ from faltung.solvers.staging import Patch, Source, patch_of, rows_at_once
 TEAM_SIZE, _MOST_WARPS = 128, 20
 _UNIT_REGISTERS, _UNIT_BYTES = 2**16, {True: 227 * 1024, False: 99 * 1024}  # on Hopper, and at least on the others
 _SMALL_WEIGHTS = 2**13  # bytes that are not worth sharing between teams
-_LATENCY = 1300  # of memory, in clocks
+_LATENCY = 1800  # of memory, in clocks
 
 
 @dataclass(frozen=True)
@@ -150,39 +150,36 @@ class Tile:
         products, fragments = run * layer.slides, layer.fragments[run]
         if wgmma:
             return (
-                rounds * products * (blocks + 1) * (1.4 - 0.15 * wgmma),
+                rounds * products * (blocks + 1.4 - 0.1 * wgmma),
                 rounds * (4 * fragments + products * blocks / 2),
                 rounds * 8,
             )
         loads = fragments + columns * ceil_div(blocks, 2)
-        return rounds * products * blocks * 1.75, rounds * 4 * loads, rounds * (products * blocks + loads + 6) / 4
+        return rounds * products * blocks * 1.9, rounds * 4 * loads, rounds * (products * blocks + loads + 6) / 4
 
     @functools.cached_property
     def time_ms(self) -> float:
-        config, patches, stores = self.config, self.patches.values(), self.stores
+        """The factors are fitted to measurements on an H100."""
+        layer, config, patches, units = self.layer, self.config, self.patches.values(), self.device.compute_units
         tensor, reading, issuing = self._multiplying()
-        reading += stores.writing + sum(patch.writing for patch in patches)
-        issuing += stores.issuing + sum(patch.issuing for patch in patches) + self.team_size
+        reading = 0.85 * reading + 1.75 * self.stores.writing + 1.3 * sum(patch.writing for patch in patches)
+        issuing += self.stores.issuing + sum(patch.issuing for patch in patches) + 0.2 * self.team_size
         loading = sum(patch.loading for patch in patches)
-        busy = (tensor**3 + reading**3 + (1.5 * issuing) ** 3 + loading**3) ** (1 / 3)
-        waits = sum(patch.waits for patch in patches)
-        waiting = _LATENCY * max(waits, config.buffers == 1) + loading / config.buffers
-        alone = waiting + max(tensor, reading) + issuing * 512 / min(self.team_size, 512)
-        rounds = ceil_div(self.tiles, self.groups * self.teams)
-        teams = ceil_div(self.groups * self.families, self.device.compute_units) * self.teams
-        teams = min(teams, ceil_div(self.tiles * self.families, self.device.compute_units))
-        ends = (
-            self.g
-            * self.n
-            * self.layer.pairs
-            * self.layer.slides
-            * teams
-            / self.teams
-            * (4 if self.layer.to_weights else 1)
+        busy = sum(clocks**2.4 for clocks in (tensor, reading, 1.1 * issuing, loading)) ** (1 / 2.4)
+        waiting = _LATENCY * max(sum(patch.waits for patch in patches), config.buffers == 1) + loading / config.buffers
+        alone = waiting + max(tensor, reading) + issuing * 256 / min(self.team_size, 512)
+
+        teams = min(
+            ceil_div(self.groups * self.families, units) * self.teams, ceil_div(self.tiles * self.families, units)
         )
-        clocks = rounds * overlapped_ms(teams * busy, alone * ceil_div(teams, config.teams), 3) + ends + _LATENCY
-        partials = 8 * self.groups * self.layer.product.problem.w.size / self.layer.merged * self.layer.to_weights
-        moving = 0.8 * traffic_ms(self.layer.product.problem.nbytes + partials, self.device)
+        round_clocks = overlapped_ms(teams * busy, alone * ceil_div(teams, config.teams), 2.5)
+        spilled = max(self.registers + 8 - _UNIT_REGISTERS // round_up(self.team_size * config.teams, 128), 0)
+        weights = self.g * self.n * layer.pairs * layer.slides * teams / self.teams * (3 if layer.to_weights else 8)
+        clocks = (
+            ceil_div(self.tiles, self.groups * self.teams) * round_clocks * (1 + spilled / 200) + weights + _LATENCY
+        )
+        partials = 10 * self.groups * layer.product.problem.w.size / layer.merged * layer.to_weights
+        moving = 0.93 * traffic_ms(layer.product.problem.nbytes + partials, self.device)
         return overlapped_ms(clocks * 1e-3 / self.device.clock_mhz, moving, 3)
 
 

@@ -17,10 +17,6 @@ POINTS = {
 }
 
 
-def transposed(matrix: Matrix) -> Matrix:
-    return tuple(zip(*matrix, strict=True))
-
-
 @dataclass(frozen=True)
 class Transforms:
     """Each takes values to points. The transposed ones of `filters` and `features` lead back."""
@@ -37,6 +33,21 @@ class Transforms:
     def step(self) -> int:
         """The results in a block."""
         return len(self.features[0])
+
+
+Axes = tuple[Transforms, Transforms]
+"""Of the height and the width. An axis with one point keeps its taps, as the depth does."""
+
+
+def spelled(axes: Axes, name: str, back: bool, in_double: bool) -> dict[str, int | str]:
+    """The defines of kernels/transforms.h for the matrices with this name, or for the way `back`."""
+    defines: dict[str, int | str] = dict(FROM_POINTS=back)
+    for letter, axis in zip("HW", axes, strict=True):
+        matrix = tuple(zip(*getattr(axis, name), strict=True)) if back else getattr(axis, name)
+        rows = (", ".join(f"{float(value)!r}{'' if in_double else 'f'}" for value in row) for row in matrix)
+        defines |= {f"MATRIX_{letter}": "{{" + "}, {".join(rows) + "}}", f"STEP_{letter}": axis.step}
+        defines |= {f"FROM_{letter}": len(matrix[0]), f"TO_{letter}": len(matrix)}
+    return defines
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from faltung.problem import BFLOAT16, FLOAT32, INT8, DType, Epilogue, Problem, T
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
 from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
-from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
+from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, as_one_row, flattened, product_of
 from faltung.solvers.tensor_maps import TAPS, has_lines_along_rows, is_mappable, line_of, pitch_of, plane_stride
 from faltung.solvers.workspace import Workspace
 
@@ -62,23 +62,12 @@ class Packing:
         return sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in sizes)
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    length, step, _ = tensor.run(TAPS)
-    return replace(tensor, shape=(*tensor.shape[:3], 1, 1, length), strides=(*tensor.strides[:3], 0, 0, step))
-
-
 def _along_rows(product: Product) -> Product | None:
     """A 1x1 layer with each image as one row, if lines along those need no copy and little padding."""
-    problem, line = product.problem, product.channel_block
-    is_pointwise = problem.x.spatial == problem.y.spatial and math.prod(problem.filter_size + problem.stride) == 1
-    if (
-        not is_pointwise
-        or any(problem.padding)
-        or problem.dtype.itemsize != 2
-        or not all(t.is_even(TAPS) for t in (problem.result, *problem.inputs))
-    ):
+    flat, line = as_one_row(product.problem, most_axes=3), product.channel_block
+    is_pointwise = flat.x.spatial == flat.y.spatial and math.prod(flat.filter_size + flat.stride) == 1
+    if not is_pointwise or any(flat.padding) or flat.x.spatial[:2] != (1, 1) or flat.dtype.itemsize != 2:
         return None
-    flat = replace(problem, x=_flat(problem.x), y=_flat(problem.y), epilogue=problem.epilogue.viewed(_flat))
     rows, pixels = Product(flat, line, pixel_block=line), flat.x.shape[WIDTH]
     views = [(name, rows.tensors[name]) for name, _ in rows.operands.values() if name != WEIGHTS]
     fits = all(is_mappable(name, view, along_rows=True) for name, view in views)
@@ -124,7 +113,7 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
 
 def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor, planes: int) -> Launch:
     if source.is_even(TAPS):
-        source, target = _flat(source), _flat(target)
+        source, target = flattened(source), flattened(target)
     merged = source.shape[GROUP] // target.shape[GROUP]
     fastest = [axis for axis in source.order if axis != CHANNEL][-1]
     order = [axis for axis in source.order if axis != fastest] + [fastest]
@@ -161,4 +150,6 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
 
 def turn(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor) -> Launch:
     """From channels last to channels first, which is a repacking with the pixels in the channels' place."""
-    return repack(problem, device, _flat(source).swap(CHANNEL, WIDTH), _flat(target).swap(CHANNEL, WIDTH), planes=1)
+    return repack(
+        problem, device, flattened(source).swap(CHANNEL, WIDTH), flattened(target).swap(CHANNEL, WIDTH), planes=1
+    )

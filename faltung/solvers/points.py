@@ -10,16 +10,14 @@ from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT64, Epilogue, Probl
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
 from faltung.solvers.chunks import chunks
-from faltung.solvers.interpolation import Matrix, Transforms, transposed
+from faltung.solvers.interpolation import Axes, spelled
+from faltung.solvers.lines import FILTERS_LAST, lanes_of, spread_out
 from faltung.solvers.product import spans, without_data_gradient
 from faltung.solvers.tensor_maps import pitch_of, plane_stride
 from faltung.solvers.workspace import Workspace
 
-Axes = tuple[Transforms, Transforms]
-"""Of the height and the width. An axis with one point keeps its taps, as the depth does."""
-
 _CHANNELS_LAST, _PIXELS_LAST = (GROUP, ITEM, *SPATIAL, CHANNEL), (GROUP, CHANNEL, ITEM, *SPATIAL)
-_FILTERS_LAST = (GROUP, *SPATIAL, CHANNEL, ITEM)
+_CACHE_BYTES = 2**23  # of a chunk's points on a CPU, unless the weights, which each chunk reads, are large
 
 
 def _cropped(chunk: Problem) -> Problem:
@@ -41,14 +39,11 @@ class Points:
 
     def transform(self, name: str, chunk: Problem, images: Tensor, points: Tensor, back: bool = False) -> Launch:
         """`name` is that of one of the Transforms. Only the way back applies the chunk's epilogue."""
-        matrices = [transposed(m) if back else m for m in (getattr(axis, name) for axis in self.axes)]
-        defines: dict[str, int | str] = dict(FROM_POINTS=back, PLANES=1 if back else self.planes)
+        defines = spelled(self.axes, name, back, chunk.dtype == FLOAT64) | dict(PLANES=1 if back else self.planes)
         sizes = dict(G=chunk.groups, H=images.shape[HEIGHT], W=images.shape[WIDTH], PLANE_STRIDE=plane_stride(points))
-        for i, (letter, axis, matrix) in enumerate(zip("HW", self.axes, matrices, strict=True), start=1):
+        for i, (letter, axis) in enumerate(zip("HW", self.axes, strict=True), start=1):
             is_spread = axis.points > 1 and name != "filters"
-            defines |= {f"MATRIX_{letter}": _spelled(matrix, chunk), f"STEP_{letter}": axis.step}
-            defines |= {f"FROM_{letter}": len(matrix[0]), f"TO_{letter}": len(matrix)}
-            defines |= {f"GAP_{letter}": chunk.dilation[i] if is_spread else 1}
+            defines[f"GAP_{letter}"] = chunk.dilation[i] if is_spread else 1
             sizes[f"PAD_{letter}"] = chunk.padding[i] if is_spread and name == "image" else 0
 
         source, target = (points, images) if back else (images, points)
@@ -60,7 +55,7 @@ class Points:
         sizes["LENGTH"], shape[along] = shape[along], ceil_div(shape[along], lanes * sharers)
         defines |= dict(ALONG=along, BY_COLUMNS=by_columns, OUT_LANES=lanes)
         for part, tensor in ("SOURCE", source), ("OUT", target):
-            defines[f"{part}_ALIGNED"] = tensor.is_aligned([along], lanes) and not self.device.is_cpu
+            defines[f"{part}_ALIGNED"] = tensor.is_aligned([along], lanes)
         return walking_launch(
             "winograd.cl",
             chunk if back else chunk.with_result(points, Epilogue()),
@@ -78,22 +73,16 @@ class Points:
 
     def _walk(self, images: Tensor, points: Tensor, back: bool) -> tuple[int, int, int, tuple[int, ...]]:
         """The axis of the vectors, their lanes, the work-items that take neighbouring ones, and the order."""
-        choices = (ITEM, CHANNEL) if self.device.is_cpu else range(ITEM, 6)
-        along = CHANNEL if self.planes > 1 and not back else [axis for axis in points.order if axis in choices][-1]
-        lanes = self.device.vector_width if self.device.is_cpu else 2 if self.planes > 1 and not back else 1
-        if along not in (ITEM, CHANNEL) or images.order[-1] == along or self.device.is_cpu:
-            return along, lanes, 1, points.order
-        return along, lanes, 8, images.order
-
-
-def _spelled(matrix: Matrix, problem: Problem) -> str:
-    suffix = "" if problem.dtype == FLOAT64 else "f"
-    return "{" + ", ".join("{" + ", ".join(f"{float(value)!r}{suffix}" for value in row) + "}" for row in matrix) + "}"
+        is_split = self.planes > 1 and not back
+        along = CHANNEL if is_split else [axis for axis in points.order if axis != GROUP][-1]
+        if along not in (ITEM, CHANNEL) or images.order[-1] == along:
+            return along, 1 + is_split, 1, points.order
+        return along, 1 + is_split, 8, images.order
 
 
 @functools.lru_cache(maxsize=32)
-def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int) -> Points:
-    """With several planes, the operands of the products are the first of them."""
+def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, strip: int = 0) -> Points:
+    """With several planes, the operands of the products are the first of them. A CPU packs filters in strips."""
     problem = without_data_gradient(problem)
     workspace, exact, to_weights = Workspace(device), sum_type(problem.dtype), problem.direction is BACKWARD_WEIGHTS
     groups, (filters, channels) = problem.groups * math.prod(axis.points for axis in axes), problem.w.shape[1:3]
@@ -106,26 +95,33 @@ def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int) ->
         along = zip(y.spatial[1:], problem.dilation[1:], axes, strict=True)
         return kept(y.spatial, (1, *(min(gap, size) * ceil_div(size, gap * axis.step) for size, gap, axis in along)))
 
+    def plain(shape: tuple[int, ...], order: tuple[int, ...], packed: bool = False) -> Tensor:
+        if device.is_cpu:
+            return spread_out(workspace, exact, shape, order, strip if packed else lanes_of(problem, device), packed)
+        return workspace.take(exact, shape, order, packed=packed)
+
     def operand(shape: tuple[int, ...], order: tuple[int, ...], packed: bool = False) -> Tensor:
         if planes == 1:
-            return workspace.take(exact, shape, order, packed=packed)
+            return plain(shape, order, packed)
         return workspace.take(BFLOAT16, shape, _CHANNELS_LAST, planes, pitch_of(BFLOAT16), packed)
 
     weights = (groups, filters, channels, *kept(problem.filter_size))
-    w = None if to_weights else operand(weights, _FILTERS_LAST, packed=True)
+    w = None if to_weights else operand(weights, FILTERS_LAST, packed=True)
     band_rows = axes[0].step * (1 if is_kept[1] else problem.dilation[1])
     size = max(exact.itemsize, 2 * planes)
     band_bytes = groups * (channels + filters + 16) * math.prod(blocks(problem.y)[::2]) * size * band_rows
-    pieces = chunks(problem, device, workspace.free_bytes // 2, band_bytes // axes[0].step, band_rows)
-    w = w or workspace.take(exact, weights, _CHANNELS_LAST if planes > 1 else _FILTERS_LAST, copies=len(pieces) + 1)
+    cached = max(_CACHE_BYTES, 3 * math.prod(weights) * exact.itemsize) if device.is_cpu else 2**62
+    pieces = chunks(problem, device, min(workspace.free_bytes // 2, cached), band_bytes // axes[0].step, band_rows)
+    copies = len(pieces) + (len(pieces) > 1)
+    shares = w or plain((copies * groups, *weights[1:]), _CHANNELS_LAST if planes > 1 else FILTERS_LAST)
     order = _CHANNELS_LAST if device.is_cpu or problem.x.channels_last else _PIXELS_LAST
     products, start = [], workspace.used
     for i, chunk in enumerate(map(_cropped, pieces)):
         workspace.used, grid = start, blocks(chunk.y)
         x = operand((groups, chunk.batch, channels, *kept(chunk.x.spatial, grid)), order)
         features = (groups, chunk.batch, filters, *grid)
-        y = operand(features, order) if to_weights else workspace.take(exact, features, order)
-        own = replace(w, offset=w.offset + i * w.size) if to_weights else w
+        y = operand(features, order) if to_weights else plain(features, order)
+        own = w or shares.take(GROUP, range(i * groups, (i + 1) * groups))
         geometry = dict(padding=kept(chunk.padding, (0, 0, 0)), dilation=kept(chunk.dilation))
         products.append((chunk, Problem(problem.direction, x, own, y, **geometry)))  # type: ignore[arg-type]
     workspace.used = workspace.peak

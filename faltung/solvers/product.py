@@ -249,6 +249,33 @@ def without_data_gradient(problem: Problem) -> Problem:
     return replace(problem, direction=FORWARD, x=problem.y, w=w, y=problem.x, padding=padding)
 
 
+def flattened(tensor: Tensor, axes: tuple[int, ...] = (WIDTH, HEIGHT, DEPTH)) -> Tensor:
+    """With these axes, over which it must be even, as one row."""
+    length, step, _ = tensor.run(axes)
+    shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
+    return replace(tensor, shape=(*shape[:WIDTH], length), strides=(*tensor.strides[:WIDTH], step))
+
+
+def as_one_row(problem: Problem, most_axes: int = 4) -> Problem:
+    """With the axes along which the filter does nothing made part of the width, as far as the tensors allow."""
+    fused = () if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.tensors.values()
+    axes: tuple[int, ...] = ()
+    for axis in (WIDTH, HEIGHT, DEPTH, ITEM)[:most_axes]:
+        i, size = axis - DEPTH, problem.x.shape[axis]
+        is_idle = axis == ITEM or (problem.w.shape[axis], problem.stride[i], problem.padding[i]) == (1, 1, 0)
+        tensors = (problem.x, problem.y, *fused)
+        if not is_idle or size != problem.y.shape[axis] or not all(t.is_even((*axes, axis)) for t in tensors):
+            break
+        if problem.x.run(axes)[0] * size > 2**30:
+            break
+        axes += (axis,)
+    if len(axes) < 2:
+        return problem
+    flat = functools.partial(flattened, axes=axes)
+    epilogue = problem.epilogue if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.viewed(flat)
+    return replace(problem, x=flat(problem.x), y=flat(problem.y), epilogue=epilogue)
+
+
 @functools.lru_cache(maxsize=64)
 def product_of(problem: Problem, channel_block: int = 1) -> Product:
     """The same object each time, with what it has worked out."""

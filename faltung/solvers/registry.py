@@ -15,6 +15,7 @@ from faltung.solvers.implicit_gemm import ImplicitGemm
 from faltung.solvers.mma import Mma
 from faltung.solvers.naive import Naive
 from faltung.solvers.patch_mma import PatchMma
+from faltung.solvers.register_tiles import RegisterTiles
 from faltung.solvers.requirements import Refusal
 from faltung.solvers.wgmma import Wgmma
 from faltung.solvers.winograd import WINOGRADS
@@ -35,6 +36,7 @@ _solvers: list[Solver] = [
     PatchMma(),
     DepthwiseStrips(),
     Mma(),
+    RegisterTiles(),
     DepthwiseBands(),
 ]
 _BUILT_IN = len(_solvers)

@@ -9,7 +9,7 @@ from faltung.problem import Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, WIDTH
 
 _DECODING = 30  # instructions that a work-item spends on finding its place
-_BYTES_A_CLOCK = 34  # from the cache to one multiprocessor
+_BYTES_A_CLOCK = 64  # from the cache to one multiprocessor
 
 
 @functools.lru_cache(maxsize=4096)

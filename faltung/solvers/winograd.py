@@ -1,23 +1,25 @@
 """Winograd's algorithm: transforms around one grouped product, all at least as exact as the type of the sums."""
 
+import functools
 from copy import copy
 from dataclasses import replace
 
-from faltung.plans import DeviceInfo, Launch, Plan
+from faltung.plans import DeviceInfo, Plan
 from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Epilogue, Problem
 from faltung.problem.tensor import CHANNEL
-from faltung.solvers import wgmma
+from faltung.solvers import register_tiles, wgmma
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, traffic_ms
-from faltung.solvers.implicit_gemm import GEMM_SPACE, gemm_launches, gemm_ms, gemm_space
+from faltung.solvers.implicit_gemm import GEMM_SPACE
 from faltung.solvers.interpolation import transforms
-from faltung.solvers.packing import as_packed, planes_of
+from faltung.solvers.lines import lanes_of
+from faltung.solvers.packing import planes_of
 from faltung.solvers.points import Points, points_for
 from faltung.solvers.product import spans
-from faltung.solvers.requirements import Requirement, at_least, at_most, equals, feature, one_of
+from faltung.solvers.requirements import Refusal, Requirement, at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
-from faltung.solvers.workspace import Workspace
+from faltung.solvers.winograd_engines import OnRegisters, OnTiles, OnWgmma
 
 
 def _spare_padding(problem: Problem) -> int:
@@ -25,8 +27,12 @@ def _spare_padding(problem: Problem) -> int:
     return max(max(before, after) - span for before, after, span in list(pads)[:2])
 
 
-def _summed(problem: Problem) -> int:
-    return 0 if problem.direction is BACKWARD_WEIGHTS else problem.operands[0].shape[CHANNEL]
+def _has_few_channels(most: int, problem: Problem, device: DeviceInfo) -> Refusal | None:
+    """A CPU sums in two levels, and so can take more."""
+    channels, most = problem.operands[0].shape[CHANNEL], most * (4 if device.is_cpu else 1)
+    if problem.direction is BACKWARD_WEIGHTS or channels <= most:
+        return None
+    return Refusal("channels in a sum", f"at most {most}", channels, "the error grows")
 
 
 class Winograd(Solver):
@@ -36,7 +42,7 @@ class Winograd(Solver):
     """
 
     family, revision = Family.WINOGRAD, 2
-    space = GEMM_SPACE
+    space, _on_wgmma = GEMM_SPACE | register_tiles.SPACE, False
     operands: tuple[Requirement, ...] = (one_of("dtype", FLOAT32, FLOAT16, BFLOAT16, FLOAT64, why="transforms round"),)
 
     def __init__(self, name: str, id: int, points: tuple[int, int], taps: tuple[int, ...], most_channels: int) -> None:
@@ -47,77 +53,63 @@ class Winograd(Solver):
             equals("stride", (1, 1, 1), why="a tile's outputs must be adjacent"),
             at_least("batch", lambda problem: problem.batch, 1),
             at_most("padding beyond the filter's span in depth or height", _spare_padding, 0),
-            at_most("channels in a sum", _summed, most_channels, "the error grows"),
+            functools.partial(_has_few_channels, most_channels),
+            at_most("dilation", lambda problem: max(problem.dilation), 32),
         )
 
-    def _planes(self, problem: Problem) -> int:
-        return 1
-
-    def _product_ms(self, product: Problem, points: Points, config: Config) -> float:
-        return gemm_ms(product, points.device, config)
-
-    def _multiply(self, product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
-        return gemm_launches(product, points.device, config, workspace)
-
-    def _points(self, problem: Problem, device: DeviceInfo) -> Points:
+    def _points(self, problem: Problem, device: DeviceInfo, config: Config | None) -> Points:
         sizes = zip(self._counts, problem.filter_size[1:], strict=True)
         height, width = (transforms(count, taps if count > 1 else 1) for count, taps in sizes)
-        return points_for(problem, device, (height, width), self._planes(problem))
+        strip = lanes_of(problem, device) * (config.vectors if config else 1) if device.is_cpu else 0
+        return points_for(problem, device, (height, width), planes_of(problem) if self._on_wgmma else 1, strip)
+
+    def _engine(self, device: DeviceInfo) -> type[OnTiles]:
+        return OnWgmma if self._on_wgmma else OnRegisters if device.is_cpu else OnTiles
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        return gemm_space(problem, device)
+        points = self._points(problem, device, None)
+        return self._engine(device).space_for(points.products[0][1], points)
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        points = self._points(problem, device)
+        points = self._points(problem, device, config)
         (_, product), count = points.products[0], len(points.products)
-        slowdown = 3 if device.is_cpu and not problem.x.channels_last else 1.3
+        slowdown = 1.3 if not device.is_cpu else 0.6 if problem.x.channels_last else 0.8
         x, w, y = (t.nbytes * (1 if t is product.result else points.planes) for t in (product.x, product.w, product.y))
-        moving = slowdown * traffic_ms(count * (x + y) + w + problem.nbytes, device)
-        return (2 * count + 1) * launch_ms(device) + moving + count * self._product_ms(product, points, config)
+        shares = 3 * count - 2 if problem.direction is BACKWARD_WEIGHTS else 1
+        moving = slowdown * traffic_ms(count * (x + y) + 2 * shares * w + problem.nbytes, device)
+        return (
+            (2 * count + 1) * launch_ms(device) + moving + count * self._engine(device).time_ms(product, points, config)
+        )
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        points = self._points(problem, device)
+        points, engine = self._points(problem, device, config), self._engine(device)
         (first, product), workspace = points.products[0], copy(points.workspace)
         weights, count, to_weights = product.w, len(points.products), problem.direction is BACKWARD_WEIGHTS
-        launches = [] if to_weights else [points.transform("filters", first, first.w, weights)]
+        launches = [] if to_weights else [engine.transform(points, config, "filters", first, first.w, weights)]
         for chunk, each in points.products:
-            launches.append(points.transform("image", chunk, chunk.x, each.x))
-            features = [points.transform("features", chunk, chunk.y, each.y, back=not to_weights)]
-            multiplying = self._multiply(each, points, config, workspace)
+            launches.append(engine.transform(points, config, "image", chunk, chunk.x, each.x))
+            features = [engine.transform(points, config, "features", chunk, chunk.y, each.y, back=not to_weights)]
+            multiplying = engine.multiply(each, points, config, workspace)
+            workspace.used = points.workspace.used
             launches += features + multiplying if to_weights else multiplying + features
         if to_weights and count > 1:
-            weights = replace(weights, offset=weights.offset + count * weights.size)
-            launches.append(add_splits(first.with_result(weights, Epilogue()), device, product.w, count))
+            stride = points.products[1][1].w.offset - weights.offset
+            weights = replace(weights, offset=weights.offset + count * stride)
+            launches.append(add_splits(first.with_result(weights, Epilogue()), device, product.w, count, stride))
         if to_weights:
-            launches.append(points.transform("filters", first, first.w, weights, back=True))
+            launches.append(engine.transform(points, config, "filters", first, first.w, weights, back=True))
         return workspace.plan(launches)
 
 
 class WinogradOnWgmma(Winograd):
     """The transforms write planes of bfloat16 for Hopper's tensor cores."""
 
-    space = wgmma.Wgmma.space
+    space, _on_wgmma = wgmma.Wgmma.space, True
     operands = (
         feature("wgmma"),
         one_of("dtype", FLOAT32, why="other types are faster without it"),
         wgmma.patches_can_be_gathered,
     )
-
-    def _planes(self, problem: Problem) -> int:
-        return planes_of(problem)
-
-    def _product_ms(self, product: Problem, points: Points, config: Config) -> float:
-        return wgmma.schedule_for(as_packed(product, points.planes, points.workspace), points.device, config)[0]
-
-    def _multiply(self, product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
-        used, packing = workspace.used, as_packed(product, points.planes, workspace)
-        launches = wgmma.multiply(product, packing, points.device, config, workspace)
-        workspace.used = used
-        return launches
-
-    def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        points = self._points(problem, device)
-        return wgmma.space_for(as_packed(points.products[0][1], points.planes, points.workspace))
 
 
 WINOGRADS = (

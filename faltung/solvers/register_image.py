@@ -1,0 +1,122 @@
+"""Tiles of the forward pass and the data gradient on a CPU: the host's half of kernels/register_tiles.cl."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from faltung.kernels.macros import ceil_div, even_size
+from faltung.plans import DeviceInfo, Launch
+from faltung.problem import INT8, Problem, Tensor
+from faltung.problem.tensor import CHANNEL, HEIGHT, WIDTH
+from faltung.solvers import rows
+from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
+from faltung.solvers.lines import lanes_of, line_launch, term_type
+from faltung.solvers.product import FEATURES, IMAGE, Product, product_of
+from faltung.solvers.space import Config
+
+SLOTS, LOCAL_BYTES = 6, 248 * 1024
+_MOST_RUNS, _MOST_TERMS = 512, 1024  # the latter in registers, which is exact for int8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`pitch` channels at a time, of `k` filters by `h` rows by `w` pixels."""
+
+    product: Product
+    device: DeviceInfo
+    config: Config
+    members: int
+    in_place: bool
+    pitch: int
+    k: int
+    h: int
+    w: int
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """The elements that the patch and the totals may have."""
+        elements = min(self.device.local_bytes - 1024, LOCAL_BYTES) // term_type(self.product.problem).itemsize
+        return (0, elements) if self.in_place else (elements // 2, elements // 2)
+
+    @property
+    def patch_pixels(self) -> int:
+        axes = zip((self.h, self.w), self.product.steps[1:], self.product.reaches[1:], strict=True)
+        return 0 if self.in_place else math.prod((size - 1) * step + max(len(reach), 1) for size, step, reach in axes)
+
+    @functools.cached_property
+    def stores_directly(self) -> bool:
+        product, problem, config = self.product, self.product.problem, self.config
+        is_one_pass = self.pitch >= product.tensors[IMAGE].shape[CHANNEL] and problem.filter_size[0] == 1
+        is_whole = problem.result.shape[CHANNEL] % (config.vectors * lanes_of(problem, self.device)) == 0
+        is_whole &= problem.result.shape[WIDTH] % (config.run * product.phases[2]) == 0
+        is_plain = not problem.epilogue.parts and problem.result.strides[CHANNEL] == 1 and problem.dtype != INT8
+        is_near = max(map(abs, problem.result.strides[HEIGHT:])) < 2**20
+        return is_one_pass and is_whole and is_plain and is_near and not product.borders[0] and product.phases[0] == 1
+
+    @property
+    def fits(self) -> bool:
+        totals = (self.h * self.w + self.config.run) * self.product.phases[2] * self.k * (not self.stores_directly)
+        is_within = self.patch_pixels * self.pitch <= self.room[0] and totals <= self.room[1]
+        return is_within and self.h * self.w <= _MOST_RUNS * self.config.run
+
+    @property
+    def jobs(self) -> int:
+        (groups, batch, filters, depth, *_), (_, height, width) = self.product.problem.result.shape, self.product.grid
+        in_space = depth * self.product.live_phases[1] * ceil_div(height, self.h) * ceil_div(width, self.w)
+        return groups * batch * in_space * ceil_div(filters, self.k)
+
+    @functools.cached_property
+    def time_ms(self) -> float:
+        product, config, problem = self.product, self.config, self.product.problem
+        lanes, (image, result) = lanes_of(problem, self.device), (product.tensors[name] for name in (IMAGE, FEATURES))
+        channels, (deep, high, wide) = self.members or image.shape[CHANNEL], problem.filter_size
+        passes = ceil_div(image.shape[CHANNEL], self.pitch) * deep / product.phases[0]
+        taps = deep * high * wide / math.prod(product.phases[:2])
+        tiles = ceil_div(self.h * self.w // config.run, SLOTS) * self.k / (config.vectors * lanes)
+        sums = SLOTS * config.run * config.vectors
+        term = max(sums, 8.5, SLOTS * config.run + config.vectors + 2) / 2 + 0.3
+        multiplying = tiles * (taps * (channels * term + 4) + passes * product.phases[2] * (sums + 15))
+        staging = passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 if image.channels_last else 6)
+        storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 if result.channels_last else 7)
+        weights = taps * channels * self.k / lanes * 2
+        clocks = multiplying + staging + storing * (not self.stores_directly) + weights + 1000
+        working = clocks_ms((ceil_div(self.jobs, self.device.compute_units) + 0.2) * clocks, self.device)
+        return launch_ms(self.device) + overlapped_ms(working, traffic_ms(problem.nbytes, self.device))
+
+    def launch(self, packed: Tensor) -> Launch:
+        product, problem, config = self.product, self.product.problem, self.config
+        image, (defines, sizes) = product.tensors[IMAGE], rows.macros(product, self.device)
+        for axis, reach in zip("HW", product.reaches[1:], strict=True):
+            defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
+        defines |= dict(VECTORS=config.vectors, RUN=config.run, PITCH=self.pitch, TILE_K=self.k, MOST_RUNS=_MOST_RUNS)
+        defines |= dict(MEMBER_WIDTH=self.members, IN_PLACE=self.in_place, STORES_DIRECTLY=self.stores_directly)
+        defines |= dict(PATCH_ROOM=self.room[0], TOTALS_ROOM=self.room[1] * (not self.stores_directly))
+        defines |= dict(TURNS=not problem.result.channels_last, PIXEL_STRIDE=image.strides[WIDTH] * self.in_place)
+        defines["TERM_LOOP"] = "UNROLL" if self.pitch <= 4 else '_Pragma("unroll 2")'
+        written = (problem.result, *problem.epilogue.tensors.values())
+        joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
+        sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])
+        sizes["JOINS_ROWS"] = 2 * (joins and all(tensor.is_even((WIDTH, HEIGHT)) for tensor in written))
+        reads, most = {"IMAGE": image, "WEIGHTS": packed}, packed.span.stop + self.k * packed.size
+        return line_launch("register_tiles", problem, self.device, reads, self.jobs, defines, sizes, most)
+
+
+def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Tile | None:
+    """The best of the tiles that cut the rows and the columns evenly."""
+    product, lanes = product_of(problem), lanes_of(problem, device)
+    image, (_, height, width) = product.tensors[IMAGE], product.grid
+    channels, taps = image.shape[CHANNEL], problem.filter_height * problem.filter_width
+    is_near = max(map(abs, image.strides[HEIGHT:])) < 2**20
+    is_plain = problem.dtype == term_type(problem) and image.strides[CHANNEL] == 1 and is_near
+    in_place = is_plain and not any(product.borders[1:]) and width % config.run == 0
+    most = min(_MOST_TERMS // taps, _MOST_TERMS if in_place else 128 if taps < 4 else 64)
+    pitch = even_size(channels, most // lanes * lanes or most, lanes if min(channels, most) >= lanes else 1)
+    pitch = channels if in_place and pitch > channels else pitch
+    k = even_size(problem.result.shape[CHANNEL], config.filters, config.vectors * lanes)
+    tiles = []
+    for w in {even_size(width, wish, config.run) for wish in (6, 24, 48, 96, 192, 384, 768)}:
+        heights = sorted({even_size(height, round(1.4**i)) for i in range(13)})
+        tiles += [
+            tile for h in heights if (tile := Tile(product, device, config, members, in_place, pitch, k, h, w)).fits
+        ]
+    return min(tiles, key=lambda tile: tile.time_ms, default=None)
