@@ -29,6 +29,7 @@ class DeviceInfo:
     has_float64: bool = True
     prefetches: bool = False  # its compiler takes __builtin_prefetch
     features: frozenset[str] = frozenset()  # the vendor paths whose probe gave the right answer
+    keeps_weights: bool = False  # the caller packs them once, for many runs
     wide_indices: bool = False  # index in 64 bits at every size
 
     def limited(self, workspace_limit: int | None) -> "DeviceInfo":

@@ -132,6 +132,7 @@ class Call:
             if tensor.buffer not in job.arrays  # the image of a bias gradient
         }
         self._result_strides = self._result.byte_strides
+        self._keeps_weights = "w" in kept
         self._size, self._is_packed = self.problem.result.size, False
 
     @staticmethod
@@ -144,7 +145,8 @@ class Call:
 
     @functools.cached_property
     def chosen(self) -> tuple[finder.Solution, Executable]:
-        return choose(self.problem, self.device, self._options, functools.partial(Executable, self.device))
+        build = functools.partial(Executable, self.device)
+        return choose(self.problem, self.device, self._options, build, self._keeps_weights)
 
     def keep_packed_weights(self) -> None:
         """For weights that never change: pack them in the first run only."""

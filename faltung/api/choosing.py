@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from faltung import finder, log, solvers
@@ -24,12 +25,16 @@ def search_request(options: Mapping[str, Any], **wishes: Any) -> finder.Request:
 
 
 def choose(
-    problem: Problem, device: Device, options: Mapping[str, Any], build: Callable[[Plan], T]
+    problem: Problem,
+    device: Device,
+    options: Mapping[str, Any],
+    build: Callable[[Plan], T],
+    keeps_weights: bool = False,
 ) -> tuple[finder.Solution, T]:
     """The first candidate that builds, and what was built of it."""
     log.configure()
     request = search_request(options)
-    info = device.info.limited(request.workspace_limit)
+    info = replace(device.info.limited(request.workspace_limit), keeps_weights=keeps_weights)
     if finder.library_measures():
         ranking = finder.find(problem, device, request)
         solutions = iter(ranking.solutions)

@@ -4,7 +4,6 @@
 #include "lines.h"
 #include "windows.h"
 
-#define SLOTS 6
 #define STRIP (VECTORS * LANES)
 #define EACH_SUM(i, j, v) EACH(i, SLOTS) EACH(j, RUN) EACH(v, VECTORS)
 
@@ -13,6 +12,27 @@
 #else
 #define PREFETCH(address)
 #endif
+
+// Lines of memory that the next pass will read: runs of `length` bytes, in two nested series. Each step asks for a share.
+typedef struct { size_t first; long pitch, outer_pitch; int length, count, outer_count, at, number, share; } Ahead;
+
+INLINE Ahead ahead_of(size_t first, int size, long near, long pitch, long outer_pitch, int length, int count, int outer_count, int steps) {
+    if (pitch == length * near) length *= count, pitch = outer_pitch, count = outer_count, outer_count = 1;
+    length *= size;
+    return (Ahead){first, pitch * size, outer_pitch * size, length, count, near == 1 ? outer_count : 0, 0, 0,
+                   CEIL_DIV((length / 64 + 1) * count * outer_count, steps)};
+}
+#define AHEAD(name, tensor, position, rows, columns, channels, steps)                                    \
+    (STRIDE(name, 2) == 1 ? ahead_of((size_t)(tensor + (position)), sizeof *tensor, 1, STRIDE(name, 5), STRIDE(name, 4), channels, columns, rows, steps) \
+                          : ahead_of((size_t)(tensor + (position)), sizeof *tensor, STRIDE(name, 5), STRIDE(name, 4), STRIDE(name, 2), columns, rows, channels, steps))
+
+INLINE void ask_ahead(Ahead *ahead) {
+    for (int i = 0; PREFETCHES && i < ahead->share && ahead->outer_count; i++) {
+        PREFETCH(ahead->first + ahead->number * ahead->pitch + ahead->at);
+        if ((ahead->at += 64) > ahead->length) ahead->at = 0, ahead->number++;
+        if (ahead->number == ahead->count) ahead->number = 0, ahead->first += ahead->outer_pitch, ahead->outer_count--;
+    }
+}
 
 typedef struct { terms_t at[SLOTS][RUN][VECTORS]; } Tile;
 

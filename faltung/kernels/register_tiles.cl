@@ -22,6 +22,8 @@
 #define ROW_PITCH (PATCH_W * PITCH)
 #endif
 
+#define JOINS_TAPS (!BACKWARD && !MEMBER_WIDTH && DILATION_W == 1 && COLUMN_PITCH == C && PITCH == C)  // a row's terms are adjacent
+
 DEFINE_LINE_LOAD(load_image, OPERAND_TYPE)
 
 // `ahead` is how far on the weights are that come next. Each tile asks for a part of them.
@@ -32,15 +34,15 @@ INLINE Tile multiply(patch_space const term_t *patch, const int *offsets, global
     patch_space const term_t *runs[SLOTS];
     EACH(i, SLOTS) runs[i] = patch + offsets[i];
     ROLLED for (int r = 0; r < high.taps; r++)
-        ROLLED for (int s = 0; s < wide.taps; s++) {
+        ROLLED for (int s = 0; s < (JOINS_TAPS ? 1 : wide.taps); s++) {
             long at = (high.shift + r * TAP_STEP(H) - CORNER_H) * ROW_PITCH + (wide.shift + s * TAP_STEP(W) - CORNER_W) * COLUMN_PITCH;
             global const term_t *terms = strip + ((high.first_tap + r * SKIP_H) * S + wide.first_tap + s * SKIP_W) * TERMS * STRIP;
 #if MEMBER_WIDTH
             const VECTOR(uint, LANES) members = REINTERPRET(uint, LANES)(LANE_NUMBERS(LANES) / MEMBER_WIDTH * MEMBER_WIDTH);
             EACH(c, MEMBER_WIDTH) ADD_TERM(tile, shuffle(VLOAD(LANES, runs[i] + at + j * STEP_W * COLUMN_PITCH), members + c), terms + c * STRIP);
 #else
-            TERM_LOOP for (int c = 0; c < channels; c++, at++, terms += STRIP) {
-                if (VECTORS > 1) PREFETCH(terms + ahead);
+            TERM_LOOP for (int c = 0; c < (JOINS_TAPS ? S * C : channels); c++, at++, terms += STRIP) {
+                if (VECTORS > 1 && C > LANES) PREFETCH(terms + ahead);
                 ADD_TERM(tile, runs[i][at + j * STEP_W * COLUMN_PITCH], terms);
             }
 #endif
@@ -52,7 +54,7 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
     local term_t staged[PATCH_ROOM + LANES] __attribute__((aligned(64)));
     local sum_t totals[TOTALS_ROOM + LANES] __attribute__((aligned(128)));
     index_t rest = get_group_id(0);
-    const index_t near_g = MEMBER_WIDTH ? digit(&rest, G) : 0;
+    const index_t near_g = NEAR_GROUPS ? digit(&rest, G) : 0;
     const int first_q = digit(&rest, CEIL_DIV(Q, TILE_W)) * TILE_W, phase_h = digit(&rest, LIVE_PHASES_H);
     const int first_p = digit(&rest, CEIL_DIV(P, TILE_H)) * TILE_H, d = digit(&rest, RESULT_D);
     const index_t n = digit(&rest, N), first_k = digit(&rest, CEIL_DIV(K, TILE_K)) * TILE_K, g = near_g + rest;
@@ -71,6 +73,11 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
         }
     for (int i = runs; i < runs + SLOTS; i++) offsets[i] = offsets[runs - 1], slots[i] = STORES_DIRECTLY ? slots[runs - 1] : TILE_H * RESULT_ROW * TILE_K;
 
+    // The next pass most likely starts here.
+#define NEXT_PATCH                                                                                       \
+    (c + PITCH < C ? PITCH * IMAGE_STRIDE_2 : t + 1 < deep.taps ? TAP_STEP(D) * IMAGE_STRIDE_3 - c * IMAGE_STRIDE_2 : next_job - c * IMAGE_STRIDE_2)
+    const index_t next_job = G > 1 && NEAR_GROUPS ? IMAGE_STRIDE_0 : first_q + TILE_W < Q ? TILE_W * STEP_W * IMAGE_STRIDE_5
+                                                  : TILE_H * STEP_H * IMAGE_STRIDE_4 - first_q * STEP_W * IMAGE_STRIDE_5;
     bool is_first = true;
     for (int t = 0; t < deep.taps; t++) {
         const int from_d = d / PHASES_D * STEP_D + deep.shift + t * TAP_STEP(D), h = first_p * STEP_H + CORNER_H, w = first_q * STEP_W + CORNER_W;
@@ -84,12 +91,15 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
                 STAGE_ROW(load_image, IMAGE, staged + row * ROW_PITCH, PITCH, image, POSITION(IMAGE, g, n, c, from_d, h + row, 0), w, PATCH_W,
                           within(h + row, H) ? W : 0, channels);
 #endif
+            const int tiles = CEIL_DIV(filters, STRIP) * PHASES_W * CEIL_DIV(runs, SLOTS);
+            Ahead image_ahead = AHEAD(IMAGE, image, POSITION(IMAGE, g, n, c, from_d, h, w) + NEXT_PATCH, (rows - 1) * STEP_H + SPAN_H, PATCH_W, channels, tiles);
             for (int k = 0; k < filters; k += STRIP) {
                 global const term_t *strip = weights + g * WEIGHTS_STRIDE_0 + (first_k + k) / STRIP * STRIP_STRIDE +
                                              ((deep.first_tap + t * SKIP_D) * R * S * TERMS + c) * STRIP;
                 const index_t ahead = k + STRIP < filters || c + PITCH >= C ? STRIP_STRIDE : PITCH * STRIP - k / STRIP * STRIP_STRIDE;
                 ROLLED for (int phase = 0; phase < PHASES_W; phase++)
                     for (int run = 0; run < runs; run += SLOTS) {
+                        ask_ahead(&image_ahead);
                         const Tile tile = multiply(patch, offsets + run, strip, ahead + run / SLOTS % VECTORS * LANES, high, WINDOW(W, S, phase), channels, sizes);
 #if STORES_DIRECTLY
                         global STORED(OUT_TYPE) *first = out + OUT_OFFSET + corner.out + DISTANCE(OUT, 0, 0, k, 0, 0, phase);

@@ -54,13 +54,19 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
         for (int row = 0; row < (rows - 1) * STEP_H + SPAN_H; row++)
             STAGE_ROW(load_operand, IMAGE, patch + row * PATCH_W * PITCH, PITCH, image, POSITION(IMAGE, g, n, first_c, d, h + row, 0),
                       q * STEP_W - PAD_W, PATCH_W, within(h + row, H) ? W : 0, channels);
+        const int next_q = q + TILE_W < Q ? q + TILE_W : 0, next_p = next_q ? p : p + rows, steps = CEIL_DIV(runs, SLOTS);
+        Ahead image_ahead = AHEAD(IMAGE, image, POSITION(IMAGE, g, n, first_c, d, next_p * STEP_H - PAD_H, next_q * STEP_W - PAD_W),
+                                  (rows - 1) * STEP_H + SPAN_H, PATCH_W, channels, steps * CEIL_DIV(filters, STRIP));
         for (int k = 0; k < filters; k += STRIP) {
+            const index_t next = k + STRIP < filters ? POSITION(FEATURES, g, n, first_k + k + STRIP, o, p, q) : POSITION(FEATURES, g, n, first_k, o, next_p, next_q);
+            Ahead features_ahead = AHEAD(FEATURES, features, next, rows, columns, min(filters, STRIP), steps);
             for (int row = 0; row < rows; row += JOINS_ROWS ? rows : 1) {
                 const Line line = {POSITION(FEATURES, g, n, first_k + k, o, p + row, q), FEATURES_STRIDE_5, FEATURES_STRIDE_2,
                                    JOINS_ROWS ? rows * columns : columns, min(filters - k, STRIP)};
                 load_operand_row(strip + row * columns * STRIP, STRIP, features, FEATURES_END, line, 0, 0);
             }
             for (int run = 0; run < runs; run += SLOTS) {
+                ask_ahead(&image_ahead), ask_ahead(&features_ahead);
                 const Tile tile = multiply(patch, offsets + run, strip, rows, columns, sizes);
                 add_to_totals(totals + k, slots + run, CHANNEL_PITCH, &tile, is_first);
             }

@@ -45,15 +45,15 @@ def _read_folder(files: Iterable[Traversable], layers: dict[str, list[Record]]) 
 
 
 @settings.derived
-def _shipped(device: DeviceInfo) -> dict[str, list[Record]]:
+def _shipped(name: str, features: frozenset[str]) -> dict[str, list[Record]]:
     """By layer. A file of ours is named for the vendor path that its devices have."""
     now, layers = settings.current(), dict[str, list[Record]]()
     if now.debug_disable_system_db or now.debug_disable_find_db:
         return layers
     if now.system_db_path:
         _read_folder(sorted(now.system_db_path.glob("*.jsonl")), layers)
-        layers = {layer: [r for r in records if r.device == device.name] for layer, records in layers.items()}
-    ours = (resources.files(__name__) / "shipped" / f"{feature}.jsonl" for feature in sorted(device.features))
+        layers = {layer: [r for r in records if r.device == name] for layer, records in layers.items()}
+    ours = (resources.files(__name__) / "shipped" / f"{feature}.jsonl" for feature in sorted(features))
     _read_folder((file for file in ours if file.is_file()), layers)
     return layers
 
@@ -67,7 +67,7 @@ def look_up(device: DeviceInfo, key: str) -> Iterable[tuple[str, Record]]:
     """The records that bear on a problem, the most trusted first, each with a word for its origin."""
     users = sorted(user_database().exact(device.name, key), key=lambda record: record.driver != device.driver)
     yield from (("database" if record.driver == device.driver else "hint", record) for record in users)
-    shipped = _shipped(device.limited(0)).get(layer_of(key), [])
+    shipped = _shipped(device.name, device.features).get(layer_of(key), [])
     yield from (("shipped", record) for record in shipped if record.problem == key)
 
     def distance(record: Record) -> float:

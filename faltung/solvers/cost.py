@@ -4,7 +4,8 @@ from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 
 _GPU_LANES = 128  # multiply-adds a clock in one compute unit
-_BYTES_PER_UNIT_CLOCK = {True: 4, False: 11}  # of memory traffic, on a CPU and on a GPU
+_BYTES_PER_UNIT_CLOCK, _CPU_MEMORY_BYTES_PER_CLOCK = 11, 5  # from a GPU's memory or a CPU's last cache; beyond that
+_CPU_CACHE_BYTES = 2**24
 
 
 def unit_flops_per_ms(device: DeviceInfo) -> float:
@@ -17,12 +18,20 @@ def clocks_ms(clocks: float, device: DeviceInfo) -> float:
     return clocks * 1e-3 / device.clock_mhz
 
 
-def traffic_ms(nbytes: float, device: DeviceInfo) -> float:
-    return nbytes / (1e3 * _BYTES_PER_UNIT_CLOCK[device.is_cpu] * device.compute_units * device.clock_mhz)
+def traffic_ms(nbytes: float, device: DeviceInfo, is_reused: bool = False) -> float:
+    """Memory that `is_reused` in small parts stays in a CPU's cache."""
+    uncached = max(nbytes - _CPU_CACHE_BYTES, 0) if device.is_cpu and not is_reused else 0
+    clocks = (nbytes - uncached) / _BYTES_PER_UNIT_CLOCK + uncached / _CPU_MEMORY_BYTES_PER_CLOCK
+    return clocks_ms(clocks / device.compute_units, device)
+
+
+def packing_ms(nbytes: float, device: DeviceInfo) -> float:
+    """A launch that moves this much for the weights alone."""
+    return 0 if device.keeps_weights else launch_ms(device) + traffic_ms(nbytes, device)
 
 
 def launch_ms(device: DeviceInfo) -> float:
-    return 0.015 if device.is_cpu else 0.0025
+    return 0.025 if device.is_cpu else 0.0025
 
 
 def overlapped_ms(working_ms: float, moving_ms: float, overlap: float = 2) -> float:

@@ -113,7 +113,7 @@ class _Panels:
         row_tiles = round_up(ceil_div(all_rows, config.rows) * others, device.compute_units) // others
         rows = even_size(all_rows, min(config.rows, ceil_div(all_rows, row_tiles)), _STRIP_ROWS)
         multiplying = rows * columns * max(1.05, 1.6 / config.vectors) * (1 + 12 / config.depth)
-        term_ms = 2 * (multiplying + 12 * (rows + 1.5 * columns) + 1000) / unit_flops_per_ms(device)
+        term_ms = 2 * (multiplying + 16 * (rows + 1.5 * columns) + 2000) / unit_flops_per_ms(device)
         return Engine(rows, columns, config.depth, term_ms, 16 * term_ms, device.compute_units, _LONGEST_SUM)
 
     @staticmethod

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from faltung.kernels.macros import ceil_div, even_size
 from faltung.plans import DeviceInfo, Launch
 from faltung.problem import INT8, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, HEIGHT, WIDTH
+from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.lines import lanes_of, line_launch, term_type
 from faltung.solvers.product import FEATURES, IMAGE, Product, product_of
 from faltung.solvers.space import Config
 
-SLOTS, LOCAL_BYTES = 6, 248 * 1024
+LOCAL_BYTES = 248 * 1024
 _MOST_RUNS, _MOST_TERMS = 512, 1024  # the latter in registers, which is exact for int8
 
 
@@ -72,9 +72,9 @@ class Tile:
         channels, (deep, high, wide) = self.members or image.shape[CHANNEL], problem.filter_size
         passes = ceil_div(image.shape[CHANNEL], self.pitch) * deep / product.phases[0]
         taps = deep * high * wide / math.prod(product.phases[:2])
-        tiles = ceil_div(self.h * self.w // config.run, SLOTS) * self.k / (config.vectors * lanes)
-        sums = SLOTS * config.run * config.vectors
-        term = max(sums, 8.5, SLOTS * config.run + config.vectors + 2) / 2 + 0.3
+        tiles = ceil_div(self.h * self.w // config.run, config.slots) * self.k / (config.vectors * lanes)
+        sums = config.slots * config.run * config.vectors
+        term = max(sums, 8.5, config.slots * config.run + config.vectors + 2) / 2 + 0.3
         multiplying = tiles * (taps * (channels * term + 4) + passes * product.phases[2] * (sums + 15))
         staging = passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 if image.channels_last else 6)
         storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 if result.channels_last else 7)
@@ -88,11 +88,12 @@ class Tile:
         image, (defines, sizes) = product.tensors[IMAGE], rows.macros(product, self.device)
         for axis, reach in zip("HW", product.reaches[1:], strict=True):
             defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
-        defines |= dict(VECTORS=config.vectors, RUN=config.run, PITCH=self.pitch, TILE_K=self.k, MOST_RUNS=_MOST_RUNS)
+        defines |= dict(VECTORS=config.vectors, RUN=config.run, SLOTS=config.slots, PITCH=self.pitch, TILE_K=self.k, MOST_RUNS=_MOST_RUNS)
         defines |= dict(MEMBER_WIDTH=self.members, IN_PLACE=self.in_place, STORES_DIRECTLY=self.stores_directly)
         defines |= dict(PATCH_ROOM=self.room[0], TOTALS_ROOM=self.room[1] * (not self.stores_directly))
         defines |= dict(TURNS=not problem.result.channels_last, PIXEL_STRIDE=image.strides[WIDTH] * self.in_place)
-        defines["TERM_LOOP"] = "UNROLL" if self.pitch <= 4 else '_Pragma("unroll 2")'
+        defines["TERM_LOOP"] = '_Pragma("unroll 3")' if self.pitch % 3 == 0 else '_Pragma("unroll 2")'
+        defines["NEAR_GROUPS"] = abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
         written = (problem.result, *problem.epilogue.tensors.values())
         joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
         sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])

@@ -10,7 +10,7 @@ from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Epilogue, Problem, 
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import register_image, register_weights
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms
+from faltung.solvers.cost import packing_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.lines import FILTERS_LAST, UNCHANGED, lanes_of, spread_out, term_type, transform_filters
 from faltung.solvers.product import WEIGHTS, as_one_row, product_of, spans
@@ -19,8 +19,8 @@ from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
 from faltung.solvers.workspace import Workspace
 
-SPACE = Space(vectors=(1, 2, 3, 4), run=(1, 2, 4), filters=(64, 128, 256)).where(
-    "the sums fill the registers", lambda config: 2 <= config.vectors * config.run <= 4
+SPACE = Space(slots=(4, 5, 6), vectors=(1, 2, 3, 4), run=(1, 2, 4), filters=(64, 128, 256)).where(
+    "the sums fill the registers", lambda config: 12 <= config.slots * config.vectors * config.run <= 24
 )
 
 
@@ -52,17 +52,17 @@ def tile_for(
 
 
 def space_for(problem: Problem, device: DeviceInfo, members: int = 0) -> Space:
-    most = 2 if device.vector_width == 8 else 4  # six rows of these, in 16 registers or in 32
+    most = 12 if device.vector_width == 8 else 24  # of 16 registers, or of 32
     filters = (_with_few_filters_as_image(problem) if problem.direction is BACKWARD_WEIGHTS else problem).w.shape[
         CHANNEL if problem.direction is BACKWARD_DATA else ITEM
     ]
 
     def suits(config: Config) -> bool:
         if members:
-            return (config.vectors, config.run, config.filters) == (1, 2, 64)
+            return tuple(config.values()) == (6, 1, 2, 64)
         is_needed = config.vectors * lanes_of(problem, device) <= round_up(filters, lanes_of(problem, device))
         return (
-            config.vectors * config.run <= most and is_needed and (config.filters == 64 or config.filters < 2 * filters)
+            config.slots * config.vectors * config.run <= most and is_needed and (config.filters == 64 or config.filters < 2 * filters)
         )
 
     space = SPACE.where("suits the device and the layer", suits)
@@ -100,7 +100,7 @@ def _packing(
 
 
 class RegisterTiles(Solver):
-    """Registers hold six runs of `run` rows by `vectors`, and a job takes up to `filters`."""
+    """Registers hold `slots` runs of `run` rows by `vectors`, and a job takes up to `filters`."""
 
     name, id, family = "register_tiles", 1015, Family.DIRECT
     requires = (
@@ -119,7 +119,7 @@ class RegisterTiles(Solver):
         tile = tile_for(merged, device, config, members)
         assert tile is not None
         is_packed = problem.direction is not BACKWARD_WEIGHTS
-        return tile.time_ms + is_packed * (launch_ms(device) + traffic_ms(4 * problem.w.size, device))
+        return tile.time_ms + is_packed * packing_ms(8 * problem.w.size, device)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         (merged, members), workspace = _merged(problem, device), Workspace(device)

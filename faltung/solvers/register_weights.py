@@ -12,7 +12,7 @@ from faltung.solvers import rows
 from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.lines import FILTERS_LAST, lanes_of, line_launch, term_type
 from faltung.solvers.product import product_of, spans
-from faltung.solvers.register_image import LOCAL_BYTES, SLOTS
+from faltung.solvers.register_image import LOCAL_BYTES
 from faltung.solvers.space import Config
 from faltung.solvers.splits import LONGEST_SERIAL_SUM, in_splits, split_count
 from faltung.solvers.workspace import Workspace
@@ -73,10 +73,10 @@ class Tile:
     @functools.cached_property
     def time_ms(self) -> float:
         problem, config, lanes = self.problem, self.config, lanes_of(self.problem, self.device)
-        taps, sums = problem.filter_height * problem.filter_width, SLOTS * config.run * config.vectors
-        term = max(sums, 8.5, SLOTS * config.run + config.vectors + 2) / 2 + 0.3
+        taps, sums = problem.filter_height * problem.filter_width, config.slots * config.run * config.vectors
+        term = max(sums, 8.5, config.slots * config.run + config.vectors + 2) / 2 + 0.3
         passes = (
-            ceil_div(taps * ceil_div(min(self.pitch, problem.w.shape[CHANNEL]), config.run), SLOTS)
+            ceil_div(taps * ceil_div(min(self.pitch, problem.w.shape[CHANNEL]), config.run), config.slots)
             * self.k
             / self.strip
         )
@@ -96,7 +96,7 @@ class Tile:
             problem.w,
         )
         is_flat = w.is_even((WIDTH, HEIGHT, CHANNEL)) and problem.filter_height * problem.filter_width > 1
-        defines |= dict(VECTORS=self.config.vectors, RUN=self.config.run, PITCH=self.pitch, TILE_K=self.k)
+        defines |= dict(VECTORS=self.config.vectors, RUN=self.config.run, SLOTS=self.config.slots, PITCH=self.pitch, TILE_K=self.k)
         defines |= dict(SPAN_H=spans(problem)[1] + 1, SPAN_W=spans(problem)[2] + 1, PATCH_ROOM=patch)
         defines |= dict(MOST_PIXELS=strip // self.strip, TAPS_LAST=is_flat, TURNS=w.order[-1] != ITEM)
         sizes |= dict(

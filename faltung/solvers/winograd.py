@@ -9,7 +9,7 @@ from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT6
 from faltung.problem.tensor import CHANNEL
 from faltung.solvers import register_tiles, wgmma
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, traffic_ms
+from faltung.solvers.cost import launch_ms, packing_ms, traffic_ms
 from faltung.solvers.implicit_gemm import GEMM_SPACE
 from faltung.solvers.interpolation import transforms
 from faltung.solvers.lines import lanes_of
@@ -73,12 +73,15 @@ class Winograd(Solver):
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         points = self._points(problem, device, config)
         (_, product), count = points.products[0], len(points.products)
-        slowdown = 1.3 if not device.is_cpu else 0.6 if problem.x.channels_last else 0.8
         x, w, y = (t.nbytes * (1 if t is product.result else points.planes) for t in (product.x, product.w, product.y))
-        shares = 3 * count - 2 if problem.direction is BACKWARD_WEIGHTS else 1
-        moving = slowdown * traffic_ms(count * (x + y) + 2 * shares * w + problem.nbytes, device)
+        images = traffic_ms(count * (x + y), device, is_reused=x + y < 2**24) + traffic_ms(problem.nbytes, device)
+        images *= 1.6 if device.is_cpu and not problem.x.channels_last else 1.3
+        if problem.direction is BACKWARD_WEIGHTS:
+            filters = launch_ms(device) + 1.5 * traffic_ms(w * (1 + count * (count > 1)) + problem.w.nbytes, device)
+        else:
+            filters = packing_ms(1.3 * (w + problem.w.nbytes), device)
         return (
-            (2 * count + 1) * launch_ms(device) + moving + count * self._engine(device).time_ms(product, points, config)
+            images + filters + count * (2 * launch_ms(device) + self._engine(device).time_ms(product, points, config))
         )
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
