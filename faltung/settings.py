@@ -77,6 +77,7 @@ class Settings:
     debug_conv_direct_naive_conv_wrw: bool = _switch("`ConvDirectNaiveConvWrw`")
     debug_conv_immed_fallback: bool = _switch("guessing a solver for a problem that has no record")
     debug_64_bit_indices: bool = _variable(False, _boolean, "True makes kernels index in 64 bits at every size.")
+    debug_disable_wgmma: bool = _variable(False, _boolean, "True makes a Hopper GPU use the kernels for Ampere.")
     custom_cache_dir: Path | None = _variable(None, _path, "The folder of compiled kernels.", miopen=True)
     disable_cache: bool = _variable(False, _boolean, "True keeps compiled kernels in memory only.", miopen=True)
     compile_parallel_level: int | None = _variable(None, _count, "How many processes compile at once.", miopen=True)

@@ -90,7 +90,8 @@ def measure(
             default = DEFAULT_TUNING_SECONDS if now.tuning_time_ms_max is None else now.tuning_time_ms_max / 1e3
             search.tune(default if request.seconds is None else request.seconds)
     finally:
-        is_limited = info.workspace_limit < device.hardware.workspace_limit or now.portable or info.wide_indices
+        is_limited = info.workspace_limit < device.hardware.workspace_limit or info.wide_indices
+        is_limited |= now.portable or now.debug_disable_wgmma
         if ranking.solutions and not is_limited:
             ranking.record = _record(ranking, info, first_choices, is_all)
             ranking.stored = keep(ranking.record)

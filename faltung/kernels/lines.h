@@ -13,20 +13,8 @@
 typedef TERM_TYPE term_t;  // float for int8, which multiplies faster so
 typedef VECTOR(TERM_TYPE, LANES) terms_t;
 
-// Sorting a square's elements into even and odd ones, once for each bit of LANES, transposes it.
-#define DEFINE_TRANSPOSE(name, vector_t)                                                                 \
-    INLINE void name(vector_t square[LANES]) {                                                           \
-        UNROLL for (int bit = 1; bit < LANES; bit *= 2) {                                                \
-            vector_t sorted[LANES];                                                                      \
-            EACH(i, LANES / 2) {                                                                         \
-                sorted[i] = (vector_t)(square[2 * i].even, square[2 * i + 1].even);                      \
-                sorted[i + LANES / 2] = (vector_t)(square[2 * i].odd, square[2 * i + 1].odd);            \
-            }                                                                                            \
-            EACH(i, LANES) square[i] = sorted[i];                                                        \
-        }                                                                                                \
-    }
-DEFINE_TRANSPOSE(turn_terms, terms_t)
-DEFINE_TRANSPOSE(turn_sums, sums_t)
+DEFINE_TRANSPOSE(turn_terms, terms_t, LANES)
+DEFINE_TRANSPOSE(turn_sums, sums_t, LANES)
 
 // `count` vectors `step` apart, the first at `start`. Each has `lanes` elements `lane_step` apart.
 typedef struct { index_t start, step, lane_step; int count, lanes; } Line;

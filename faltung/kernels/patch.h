@@ -87,8 +87,26 @@ INLINE void stage_rows(local sum_t *patch, Shape shape, Source source, Corner at
         }
 }
 
+DEFINE_TRANSPOSE(turn_pixels, pixels_t, ITEM_W)
+
+// For adjacent channels, of which the tensor has whole vectors.
+INLINE void stage_squares(local sum_t *patch, Shape shape, Source source, Corner at) {
+    for (int plane = 0; plane < shape.groups * shape.channels; plane += ITEM_W)
+        for (int row = 0; row < shape.rows; row++)
+            for (int column = 0; column < shape.columns; column += ITEM_W) {
+                const index_t g = plane / shape.channels, c = plane % shape.channels;
+                const bool inside = g < source.groups && c < source.channels && within(at.h + row, source.height);
+                global const operand_t *first = source.data + (source.start + g * source.g + c + (at.h + row) * source.h);
+                pixels_t square[ITEM_W];
+                EACH(i, ITEM_W) square[i] = inside && within(at.w + column + i, source.width) ? READ(OPERAND_TYPE, sum_t, ITEM_W, first + (at.w + column + i) * source.w) : 0;
+                turn_pixels(square);
+                EACH(i, ITEM_W) ALIGNED(local, sum_t, ITEM_W, patch + place_in_patch(shape, plane + i, row, column)) = square[i];
+            }
+}
+
 INLINE void stage(local sum_t *patch, Shape shape, Source source, Corner at) {
     if (source.w == 1 && shape.step <= 2 && !shape.channels_last) stage_rows(patch, shape, source, at);
+    else if (source.c == 1 && shape.step == 1 && shape.channels % ITEM_W == 0 && source.channels % ITEM_W == 0) stage_squares(patch, shape, source, at);
     else stage_runs(patch, shape, source, at);
 }
 

@@ -71,18 +71,26 @@ KERNEL product_mma(global const operand_t *restrict a, global const operand_t *r
 
     sum_t sums[ROW_BLOCKS][SUMS];
     EACH(i, ROW_BLOCKS) EACH(j, SUMS) sums[i][j] = 0;
+    // Each half of a slice is loaded while the one before is multiplied.
+    uint4 of_a[2][ROW_BLOCKS], of_b[2][WARP_COLUMNS / 16];
+#define LOAD_HALF(second)                                                                                \
+    EACH(i, ROW_BLOCKS) of_a[second][i] = load_fragment(LOCAL_ADDRESS(ring) + ready, left, row + 16 * i, second); \
+    EACH(j, WARP_COLUMNS / 16) of_b[second][j] = load_fragment(LOCAL_ADDRESS(ring) + ready + A_BYTES, right, column + 16 * j, second)
+#define MULTIPLY_HALF(second) \
+    EACH(i, ROW_BLOCKS) EACH(j, WARP_COLUMNS / 8) mma(sums[i] + 4 * j, of_a[second][i], j % 2 ? of_b[second][j / 2].hi : of_b[second][j / 2].lo)
     uint ready = 0, spare = (STAGES - 1) * STAGE_BYTES;
+    WAIT_FOR_COPIES(STAGES - 2);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    LOAD_HALF(0);
     ROLLED for (index_t first = job.first; first < job.last; first += TILE_DEPTH) {
+        LOAD_HALF(1);
+        START_STAGE(spare, first + (STAGES - 1) * TILE_DEPTH);
+        MULTIPLY_HALF(0);
+        spare = ready, ready = ready == (STAGES - 1) * STAGE_BYTES ? 0 : ready + STAGE_BYTES;
         WAIT_FOR_COPIES(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
-        EACH(second_half, 2) {
-            uint4 of_a[ROW_BLOCKS], of_b[WARP_COLUMNS / 16];
-            EACH(i, ROW_BLOCKS) of_a[i] = load_fragment(LOCAL_ADDRESS(ring) + ready, left, row + 16 * i, second_half);
-            EACH(j, WARP_COLUMNS / 16) of_b[j] = load_fragment(LOCAL_ADDRESS(ring) + ready + A_BYTES, right, column + 16 * j, second_half);
-            EACH(i, ROW_BLOCKS) EACH(j, WARP_COLUMNS / 8) mma(sums[i] + 4 * j, of_a[i], j % 2 ? of_b[j / 2].hi : of_b[j / 2].lo);
-            if (!second_half) { START_STAGE(spare, first + (STAGES - 1) * TILE_DEPTH); }
-        }
-        spare = ready, ready = ready == (STAGES - 1) * STAGE_BYTES ? 0 : ready + STAGE_BYTES;
+        LOAD_HALF(0);
+        MULTIPLY_HALF(1);
     }
     WAIT_FOR_COPIES(0);
     store_tile(sums, job, job.row + row, job.column + column, EPILOGUE_ARGUMENTS);

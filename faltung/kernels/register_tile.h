@@ -27,7 +27,7 @@ INLINE Ahead ahead_of(size_t first, int size, long near, long pitch, long outer_
                           : ahead_of((size_t)(tensor + (position)), sizeof *tensor, STRIDE(name, 5), STRIDE(name, 4), STRIDE(name, 2), columns, rows, channels, steps))
 
 INLINE void ask_ahead(Ahead *ahead) {
-    for (int i = 0; PREFETCHES && i < ahead->share && ahead->outer_count; i++) {
+    for (int i = 0; READS_AHEAD && i < ahead->share && ahead->outer_count; i++) {
         PREFETCH(ahead->first + ahead->number * ahead->pitch + ahead->at);
         if ((ahead->at += 64) > ahead->length) ahead->at = 0, ahead->number++;
         if (ahead->number == ahead->count) ahead->number = 0, ahead->first += ahead->outer_pitch, ahead->outer_count--;
@@ -38,7 +38,17 @@ typedef struct { terms_t at[SLOTS][RUN][VECTORS]; } Tile;
 
 INLINE void clear_tile(Tile *tile) { EACH_SUM(i, j, v) tile->at[i][j][v] = 0; }
 
-// One term for every sum. `row_term` is an expression in i, the slot, and j, the row of its run.
+// With MEMBER_WIDTH, a vector holds several of the layer's groups, which have that many channels and filters each.
+// This gives each lane channel c of its own group.
+INLINE terms_t of_own_group(terms_t channels, uint c) {
+#if MEMBER_WIDTH > 1
+    return shuffle(channels, REINTERPRET(uint, LANES)(LANE_NUMBERS(LANES) / MEMBER_WIDTH * MEMBER_WIDTH) + c);
+#else
+    return channels;
+#endif
+}
+
+// One term for every sum. `row_term` is an expression in the slot i, the row j of its run, and the vector v.
 #define ADD_TERM(tile, row_term, strip_terms)                                                            \
     do {                                                                                                 \
         terms_t right_[VECTORS];                                                                         \

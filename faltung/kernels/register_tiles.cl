@@ -4,7 +4,6 @@
 // Flow    For each tap in depth and each PITCH channels, the tile's patch of the image goes to local memory, with its
 //         channels last. IN_PLACE, the image is read as it lies. Then each strip of the weights passes all the runs.
 // Weights are packed as [group][strip][t][r][s][channel][STRIP].
-// Groups  With MEMBER_WIDTH, a vector holds several of the layer's groups, with that many channels and filters each.
 #include "register_tile.h"
 
 #define TERMS (MEMBER_WIDTH ? MEMBER_WIDTH : C)  // of one tap
@@ -38,11 +37,10 @@ INLINE Tile multiply(patch_space const term_t *patch, const int *offsets, global
             long at = (high.shift + r * TAP_STEP(H) - CORNER_H) * ROW_PITCH + (wide.shift + s * TAP_STEP(W) - CORNER_W) * COLUMN_PITCH;
             global const term_t *terms = strip + ((high.first_tap + r * SKIP_H) * S + wide.first_tap + s * SKIP_W) * TERMS * STRIP;
 #if MEMBER_WIDTH
-            const VECTOR(uint, LANES) members = REINTERPRET(uint, LANES)(LANE_NUMBERS(LANES) / MEMBER_WIDTH * MEMBER_WIDTH);
-            EACH(c, MEMBER_WIDTH) ADD_TERM(tile, shuffle(VLOAD(LANES, runs[i] + at + j * STEP_W * COLUMN_PITCH), members + c), terms + c * STRIP);
+            EACH(c, MEMBER_WIDTH) ADD_TERM(tile, of_own_group(VLOAD(LANES, runs[i] + at + j * STEP_W * COLUMN_PITCH + v * LANES), c), terms + c * STRIP);
 #else
             TERM_LOOP for (int c = 0; c < (JOINS_TAPS ? S * C : channels); c++, at++, terms += STRIP) {
-                if (VECTORS > 1 && C > LANES) PREFETCH(terms + ahead);
+                if (WEIGHTS_AHEAD) PREFETCH(terms + ahead);
                 ADD_TERM(tile, runs[i][at + j * STEP_W * COLUMN_PITCH], terms);
             }
 #endif

@@ -6,7 +6,7 @@
 #include "register_tile.h"
 
 #define PATCH_W ((TILE_W - 1) * STEP_W + SPAN_W)
-#define TAP_RUNS CEIL_DIV(PITCH, RUN)
+#define TAP_RUNS (MEMBER_WIDTH ? 1 : CEIL_DIV(PITCH, RUN))
 #define TAP_ROWS (TAP_RUNS * RUN)
 // The totals' rows lie as the result does.
 #define CHANNEL_PITCH (TAPS_LAST ? R * S * TILE_K : TILE_K)
@@ -22,7 +22,8 @@ INLINE Tile multiply(local const term_t *patch, const int *offsets, local const 
     EACH(i, SLOTS) runs[i] = patch + offsets[i];
     ROLLED for (int h = 0; h < rows; h++) {
         long at = h * STEP_H * PATCH_W * PITCH;
-        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * PITCH, terms += STRIP) ADD_TERM(tile, runs[i][at + j], terms);
+        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * PITCH, terms += STRIP)
+            ADD_TERM(tile, MEMBER_WIDTH ? of_own_group(VLOAD(LANES, runs[i] + at), j) : (terms_t)runs[i][at + j], terms);
     }
     return tile;
 }
@@ -34,11 +35,12 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
     index_t rest = get_group_id(0);
     const index_t first_c = digit(&rest, CEIL_DIV(C, PITCH)) * PITCH, first_k = digit(&rest, CEIL_DIV(K, TILE_K)) * TILE_K;
     const int t = digit(&rest, T), channels = min((index_t)PITCH, C - first_c), filters = min((index_t)TILE_K, K - first_k);
-    const index_t split = digit(&rest, SPLITS), g = rest;
+    const index_t near_g = MEMBER_WIDTH ? digit(&rest, G) : 0, split = digit(&rest, SPLITS), g = near_g + rest;
+    const int tap_rows = MEMBER_WIDTH ? MEMBER_WIDTH : channels;
 
     int offsets[R * S * TAP_RUNS + SLOTS], slots[R * S * TAP_RUNS + SLOTS], runs = 0;
     for (int tap = 0; tap < R * S; tap++)
-        for (int c = 0; c < channels; c += RUN, runs++) {
+        for (int c = 0; c < tap_rows; c += RUN, runs++) {
             offsets[runs] = (tap / S * DILATION_H * PATCH_W + tap % S * DILATION_W) * PITCH + c;
             slots[runs] = tap * TAP_PITCH + c * CHANNEL_PITCH;
         }
@@ -78,7 +80,7 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
     for (int tap = 0; tap < (TAPS_LAST ? 1 : R * S); tap++) {
         Site site = site_at(sizes, g, first_k, first_c, t, tap / S, tap % S);
         site.out += split * SPLIT_STRIDE;
-        store_line(totals + tap * TAP_PITCH, TILE_K, TAPS_LAST ? R * S * channels : channels, filters, TURNS, site,
+        store_line(totals + tap * TAP_PITCH, TILE_K, TAPS_LAST ? R * S * tap_rows : tap_rows, filters, TURNS, site,
                    site_at(sizes, 0, 0, !TAPS_LAST, 0, TAPS_LAST && S == 1, TAPS_LAST && S > 1), site_at(sizes, 0, 1, 0, 0, 0, 0), EPILOGUE_ARGUMENTS);
     }
 }

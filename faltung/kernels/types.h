@@ -92,6 +92,19 @@ typedef INDEX index_t;
 #define lane_numbers_16 (int16)(lane_numbers_8, lane_numbers_8 + 8)
 #define LANE_NUMBERS(n) JOIN(lane_numbers_, n)
 
+// Sorting a square's elements into even and odd ones, once for each bit of n, transposes it.
+#define DEFINE_TRANSPOSE(name, vector_t, n)                                                              \
+    INLINE void name(vector_t square[n]) {                                                               \
+        UNROLL for (int bit = 1; bit < n; bit *= 2) {                                                    \
+            vector_t sorted[n];                                                                          \
+            EACH(i, n / 2) {                                                                             \
+                sorted[i] = (vector_t)(square[2 * i].even, square[2 * i + 1].even);                      \
+                sorted[i + n / 2] = (vector_t)(square[2 * i].odd, square[2 * i + 1].odd);                \
+            }                                                                                            \
+            EACH(i, n) square[i] = sorted[i];                                                            \
+        }                                                                                                \
+    }
+
 // The position of an element of the tensor whose macros start with `name`.
 #define STRIDE(name, axis) JOIN3(name, _STRIDE_, axis)
 #define DISTANCE(name, g, n, c, d, h, w)                                                               \

@@ -107,6 +107,7 @@ class Device:
         """The device as solvers see it, under the settings in force."""
         now = settings.current()
         features = frozenset(() if now.portable else (name for name, why in self.probes.items() if why is None))
+        features -= {"wgmma"} if now.debug_disable_wgmma else set()
         info = replace(self.hardware, features=features, wide_indices=now.debug_64_bit_indices)
         return info.limited(now.workspace_limit)
 

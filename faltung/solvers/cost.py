@@ -5,7 +5,7 @@ from faltung.problem import Problem
 
 _GPU_LANES = 128  # multiply-adds a clock in one compute unit
 _BYTES_PER_UNIT_CLOCK, _CPU_MEMORY_BYTES_PER_CLOCK = 11, 5  # from a GPU's memory or a CPU's last cache; beyond that
-_CPU_CACHE_BYTES = 2**24
+CPU_CACHE_BYTES = 2**24
 
 
 def unit_flops_per_ms(device: DeviceInfo) -> float:
@@ -20,7 +20,7 @@ def clocks_ms(clocks: float, device: DeviceInfo) -> float:
 
 def traffic_ms(nbytes: float, device: DeviceInfo, is_reused: bool = False) -> float:
     """Memory that `is_reused` in small parts stays in a CPU's cache."""
-    uncached = max(nbytes - _CPU_CACHE_BYTES, 0) if device.is_cpu and not is_reused else 0
+    uncached = max(nbytes - CPU_CACHE_BYTES, 0) if device.is_cpu and not is_reused else 0
     clocks = (nbytes - uncached) / _BYTES_PER_UNIT_CLOCK + uncached / _CPU_MEMORY_BYTES_PER_CLOCK
     return clocks_ms(clocks / device.compute_units, device)
 

@@ -171,7 +171,7 @@ class Depthwise(Solver):
         work *= (
             round_up(product.grid[2], config.item_w)
             / product.grid[2]
-            * (1 + columns * config.lanes / (600 if device.is_cpu else 150))
+            * (1 + columns * config.lanes / ((600 + 9000 * to_weights) if device.is_cpu else 150))
         )
         work *= device.vector_width / config.lanes if device.is_cpu else 1.25
         arithmetic = work * problem.flops / (unit_flops_per_ms(device) * device.compute_units)

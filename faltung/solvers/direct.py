@@ -11,7 +11,7 @@ from faltung.problem.tensor import CHANNEL, ITEM, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
-from faltung.solvers.patches import Tile, tile_for, tiles_in_space
+from faltung.solvers.patches import Patch, Tile, tile_for, tiles_in_space
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most
 from faltung.solvers.space import Config, Space
@@ -68,6 +68,12 @@ def _launch(problem: Problem, tile: Tile, groups: int, split_sizes: dict[str, in
     )
 
 
+def _cpu_staging_clocks(patch: Patch, config: Config) -> float:
+    if patch.channels_last:
+        return 0.7 if patch.step == 1 and patch.channels % config.item_w == 0 else 1 + 6 / patch.lanes
+    return 0.4 if patch.step <= 2 else 7
+
+
 def _clocks(tile: Tile) -> float:
     """For one round of staging and multiplying, in clocks of one lane."""
     product, config, device = tile.product, tile.config, tile.device
@@ -79,9 +85,9 @@ def _clocks(tile: Tile) -> float:
     weights = 0 if tile.to_weights else tile.g * tile.k * tile.c * high * taps
     if device.is_cpu:
         lanes = 2 * device.vector_width  # of both units
-        staging = sum(count * (0.4 if p.step <= 2 and not p.channels_last else 1 + 6 / p.lanes) for count, p in staged)
+        staging = sum(count * _cpu_staging_clocks(p, config) for count, p in staged)
         return (
-            held_rows * max(1.2 * multiplying + 2 * lanes, (taps + config.item_k) * lanes)
+            held_rows * max(1.2 * multiplying + 2 * lanes, (1.5 * taps + config.item_k) * lanes)
             + (staging + 2 * weights) * lanes
         )
     held = product.steps[2] * config.item_w + len(tile.reach_w)

@@ -8,6 +8,7 @@ from faltung.kernels.macros import ceil_div, even_size, launch, round_up
 from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import FLOAT32, FLOAT64, DType, Epilogue, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH, dense_strides
+from faltung.solvers.cost import CPU_CACHE_BYTES
 from faltung.solvers.interpolation import Axes, spelled, transforms
 from faltung.solvers.workspace import Workspace
 
@@ -37,6 +38,7 @@ def line_launch(
     reach: int = 0,
 ) -> Launch:
     common: Defines = dict(OUT_LANES=lanes_of(problem, device), PREFETCHES=device.prefetches)
+    common["READS_AHEAD"] = device.prefetches and problem.nbytes > 2 * CPU_CACHE_BYTES
     common["TERM_TYPE"] = "double" if term_type(problem) == FLOAT64 else "float"
     return launch(
         f"{kernel}.cl",

@@ -34,7 +34,7 @@ def _group_size(config: Config) -> int:
 
 def _resident(config: Config) -> int:
     return min(
-        {64 * 64: 256, 64 * 32: 512, 32 * 32: 640}[config.warp_rows * config.warp_columns] // _group_size(config), 4
+        {64 * 64: 256, 64 * 32: 384, 32 * 32: 512}[config.warp_rows * config.warp_columns] // _group_size(config), 4
     )
 
 
@@ -86,8 +86,8 @@ class Mma(Solver):
         at_least("batch", lambda problem: problem.batch, 1),
     )
     space = (
-        Space(rows=(64, 128, 256), columns=(64, 128, 256), warp_rows=(32, 64), warp_columns=(32, 64))
-        .where("128 or 256 work-items", lambda config: 128 <= _group_size(config) <= 256)
+        Space(rows=(64, 128), columns=(64, 128), warp_rows=(32, 64), warp_columns=(32, 64))
+        .where("work-items share the copies evenly", lambda config: _group_size(config) in (64, 128, 256))
         .where("warps are square, or tall", lambda config: config.warp_rows >= config.warp_columns)
     )
 

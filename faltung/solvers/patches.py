@@ -148,11 +148,13 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | Non
     side_by_side = ceil_div(run, min(problem.w.shape[ITEM], problem.w.shape[CHANNEL])) if is_last else 1
     wishes = [("k", 4 * config.item_k), ("c", 4), ("g", side_by_side // 2), ("w", 16), ("h", 4), ("c", 8)]
     wishes += [("k", 8 * config.item_k), ("w", 32), ("h", 8), ("g", side_by_side), ("w", 64), ("h", 32)]
+    if device.is_cpu and is_last and extents["c"] % config.item_w == 0:  # whole squares turn faster
+        units["c"] = config.item_w
     if tile.to_weights:
         wishes.insert(3, ("c", 32))
     wishes += [("c", 32), ("w", 512), ("h", 128), ("g", 64)]
     for axis, wish in wishes:
-        is_vector = axis in "gc" and is_last and extents[axis] % 4 == 0 and wish >= 4
+        is_vector = axis in "gc" and is_last and extents[axis] % 4 == 0 and wish >= 4 > units[axis]
         for most in (int(min(wish, extents[axis]) * 0.8**tries) for tries in range(20)):
             size = even_size(extents[axis], max(most, 1), 4 if is_vector and most >= 4 else units[axis])
             if size <= getattr(tile, axis):

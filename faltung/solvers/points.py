@@ -29,7 +29,7 @@ def _cropped(chunk: Problem) -> Problem:
 
 @dataclass(frozen=True)
 class Points:
-    """The chunks, each with its product. Those of a weight gradient write consecutive copies of their w."""
+    """The chunks, each with its product. Those of a weight gradient each add the one before."""
 
     axes: Axes
     planes: int
@@ -112,17 +112,18 @@ def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, st
     band_bytes = groups * (channels + filters + 16) * math.prod(blocks(problem.y)[::2]) * size * band_rows
     cached = max(_CACHE_BYTES, 3 * math.prod(weights) * exact.itemsize) if device.is_cpu else 2**62
     pieces = chunks(problem, device, min(workspace.free_bytes // 2, cached), band_bytes // axes[0].step, band_rows)
-    copies = len(pieces) + (len(pieces) > 1)
+    copies = min(len(pieces), 2)
     shares = w or plain((copies * groups, *weights[1:]), _CHANNELS_LAST if planes > 1 else FILTERS_LAST)
     order = _CHANNELS_LAST if device.is_cpu or problem.x.channels_last else _PIXELS_LAST
-    products, start = [], workspace.used
+    products, start = list[tuple[Problem, Problem]](), workspace.used
     for i, chunk in enumerate(map(_cropped, pieces)):
         workspace.used, grid = start, blocks(chunk.y)
         x = operand((groups, chunk.batch, channels, *kept(chunk.x.spatial, grid)), order)
         features = (groups, chunk.batch, filters, *grid)
         y = operand(features, order) if to_weights else plain(features, order)
-        own = w or shares.take(GROUP, range(i * groups, (i + 1) * groups))
+        own = w or shares.take(GROUP, range(i % 2 * groups, (i % 2 + 1) * groups))
+        adding = Epilogue(residual=products[-1][1].w if to_weights and products else None)
         geometry = dict(padding=kept(chunk.padding, (0, 0, 0)), dilation=kept(chunk.dilation))
-        products.append((chunk, Problem(problem.direction, x, own, y, **geometry)))  # type: ignore[arg-type]
+        products.append((chunk, Problem(problem.direction, x, own, y, epilogue=adding, **geometry)))  # type: ignore[arg-type]
     workspace.used = workspace.peak
     return Points(axes, planes, device, tuple(products), workspace)

@@ -76,10 +76,13 @@ class Tile:
         sums = config.slots * config.run * config.vectors
         term = max(sums, 8.5, config.slots * config.run + config.vectors + 2) / 2 + 0.3
         multiplying = tiles * (taps * (channels * term + 4) + passes * product.phases[2] * (sums + 15))
-        staging = passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 if image.channels_last else 6)
-        storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 if result.channels_last else 7)
+        strided = 6 * lanes / min(self.pitch, self.k) * (problem.groups > 1)  # short runs defeat the cache's guesses
+        staging = (
+            passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 + strided if image.channels_last else 8)
+        )
+        storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 + strided if result.channels_last else 9)
         weights = taps * channels * self.k / lanes * 2
-        clocks = multiplying + staging + storing * (not self.stores_directly) + weights + 1000
+        clocks = multiplying + staging + storing * (0.5 if self.stores_directly else 1) + weights + 2000
         working = clocks_ms((ceil_div(self.jobs, self.device.compute_units) + 0.2) * clocks, self.device)
         return launch_ms(self.device) + overlapped_ms(working, traffic_ms(problem.nbytes, self.device))
 
@@ -88,11 +91,19 @@ class Tile:
         image, (defines, sizes) = product.tensors[IMAGE], rows.macros(product, self.device)
         for axis, reach in zip("HW", product.reaches[1:], strict=True):
             defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
-        defines |= dict(VECTORS=config.vectors, RUN=config.run, SLOTS=config.slots, PITCH=self.pitch, TILE_K=self.k, MOST_RUNS=_MOST_RUNS)
+        defines |= dict(
+            VECTORS=config.vectors,
+            RUN=config.run,
+            SLOTS=config.slots,
+            PITCH=self.pitch,
+            TILE_K=self.k,
+            MOST_RUNS=_MOST_RUNS,
+        )
         defines |= dict(MEMBER_WIDTH=self.members, IN_PLACE=self.in_place, STORES_DIRECTLY=self.stores_directly)
         defines |= dict(PATCH_ROOM=self.room[0], TOTALS_ROOM=self.room[1] * (not self.stores_directly))
         defines |= dict(TURNS=not problem.result.channels_last, PIXEL_STRIDE=image.strides[WIDTH] * self.in_place)
         defines["TERM_LOOP"] = '_Pragma("unroll 3")' if self.pitch % 3 == 0 else '_Pragma("unroll 2")'
+        defines["WEIGHTS_AHEAD"] = problem.w.size > 2**20
         defines["NEAR_GROUPS"] = abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
         written = (problem.result, *problem.epilogue.tensors.values())
         joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
@@ -110,7 +121,7 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int)
     is_near = max(map(abs, image.strides[HEIGHT:])) < 2**20
     is_plain = problem.dtype == term_type(problem) and image.strides[CHANNEL] == 1 and is_near
     in_place = is_plain and not any(product.borders[1:]) and width % config.run == 0
-    most = min(_MOST_TERMS // taps, _MOST_TERMS if in_place else 128 if taps < 4 else 64)
+    most = channels if members else min(_MOST_TERMS // taps, _MOST_TERMS if in_place else 128 if taps < 4 else 64)
     pitch = even_size(channels, most // lanes * lanes or most, lanes if min(channels, most) >= lanes else 1)
     pitch = channels if in_place and pitch > channels else pitch
     k = even_size(problem.result.shape[CHANNEL], config.filters, config.vectors * lanes)

@@ -4,9 +4,9 @@ import functools
 import math
 from dataclasses import replace
 
-from faltung.kernels.macros import round_up
+from faltung.kernels.macros import ceil_div
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
+from faltung.problem import BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import register_image, register_weights
 from faltung.solvers.base import Family, Solver
@@ -19,16 +19,29 @@ from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
 from faltung.solvers.workspace import Workspace
 
-SPACE = Space(slots=(4, 5, 6), vectors=(1, 2, 3, 4), run=(1, 2, 4), filters=(64, 128, 256)).where(
+_PLAIN = Space(slots=(4, 5, 6), vectors=(1, 2, 3, 4), run=(1, 2, 4), filters=(64, 128, 256)).where(
     "the sums fill the registers", lambda config: 12 <= config.slots * config.vectors * config.run <= 24
 )
+_OF_MEMBERS = Space(slots=(1, 3, 7, 9), vectors=(1, 2, 3, 4), run=(1, 2, 4, 8), filters=(64,)).where(
+    "the sums fit the registers", lambda config: 7 <= config.slots * config.vectors * config.run <= 24
+)
+SPACE = _PLAIN | _OF_MEMBERS
+AnyTile = register_image.Tile | register_weights.Tile
 
 
 def _member_width(problem: Problem, device: DeviceInfo) -> int:
     """The channels of each group, if a vector can hold several whole groups, and else 0."""
     lanes, (groups, filters, channels) = lanes_of(problem, device), problem.w.shape[:3]
-    is_whole = filters == channels > 1 and lanes % channels == 0 and groups * channels % lanes == 0
-    return channels * (is_whole and can_merge_groups(problem) and channels < lanes and problem.dtype.itemsize < 8)
+    is_whole = filters == channels < lanes and lanes % channels == 0 and groups * channels % lanes == 0
+    written = (problem.w, *problem.epilogue.tensors.values()) if problem.direction is BACKWARD_WEIGHTS else ()
+    is_even = can_merge_groups(problem) and all(tensor.is_even((ITEM, GROUP)) for tensor in written)
+    return channels * (is_whole and is_even and problem.dtype.itemsize < 8)
+
+
+def _side_by_side(w: Tensor, lanes: int) -> Tensor:
+    """With the filters of neighbouring groups as those of one."""
+    length, step, _ = w.run((ITEM, GROUP))
+    return replace(w, shape=(length // lanes, lanes, *w.shape[2:]), strides=(step * lanes, step, *w.strides[2:]))
 
 
 def _with_few_filters_as_image(problem: Problem) -> Problem:
@@ -42,61 +55,55 @@ def _with_few_filters_as_image(problem: Problem) -> Problem:
     return replace(problem, x=problem.y, w=w, y=problem.x, padding=padding)
 
 
-@functools.lru_cache(maxsize=512)
-def tile_for(
-    problem: Problem, device: DeviceInfo, config: Config, members: int = 0
-) -> register_image.Tile | register_weights.Tile | None:
+def _merged(problem: Problem, lanes: int, members: int) -> Problem:
+    """With groups of that many lanes."""
+    merged = with_merged_groups(problem, lanes // members)
+    if problem.direction is not BACKWARD_WEIGHTS:
+        return merged
+    view = functools.partial(_side_by_side, lanes=lanes)
+    return merged.with_result(view(problem.w), problem.epilogue.viewed(view))
+
+
+@functools.lru_cache(maxsize=1024)
+def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int = 0) -> AnyTile | None:
+    if members:
+        problem = _merged(problem, config.vectors * lanes_of(problem, device), members)
     if problem.direction is BACKWARD_WEIGHTS:
-        return register_weights.tile_for(as_one_row(_with_few_filters_as_image(problem)), device, config)
+        return register_weights.tile_for(as_one_row(_with_few_filters_as_image(problem)), device, config, members)
     return register_image.tile_for(as_one_row(problem), device, config, members)
 
 
+@functools.lru_cache(maxsize=64)
 def space_for(problem: Problem, device: DeviceInfo, members: int = 0) -> Space:
     most = 12 if device.vector_width == 8 else 24  # of 16 registers, or of 32
-    filters = (_with_few_filters_as_image(problem) if problem.direction is BACKWARD_WEIGHTS else problem).w.shape[
-        CHANNEL if problem.direction is BACKWARD_DATA else ITEM
-    ]
+    lanes, to_weights = lanes_of(problem, device), problem.direction is BACKWARD_WEIGHTS
+    filters = product_of(_with_few_filters_as_image(problem) if to_weights else problem).tensors[WEIGHTS].shape[ITEM]
 
     def suits(config: Config) -> bool:
-        if members:
-            return tuple(config.values()) == (6, 1, 2, 64)
-        is_needed = config.vectors * lanes_of(problem, device) <= round_up(filters, lanes_of(problem, device))
-        return (
-            config.slots * config.vectors * config.run <= most and is_needed and (config.filters == 64 or config.filters < 2 * filters)
+        sums = config.slots * config.vectors * config.run
+        if members and to_weights:
+            return (config.run, config.vectors) == (members, 1) and sums <= most
+        if members:  # whose channels take as many registers again
+            is_whole = problem.groups * members % (config.vectors * lanes) == 0
+            return is_whole and sums <= (most if members == 1 else most // 2 + 2)
+        is_needed = config.vectors <= ceil_div(filters, lanes) and (
+            config.filters == 64 or config.filters < 2 * filters
         )
+        return is_needed and (sums > 16 or sums == 12 == most or filters <= 32 or to_weights) and sums <= most
 
-    space = SPACE.where("suits the device and the layer", suits)
+    space = (_OF_MEMBERS if members else _PLAIN).where("suits the device and the layer", suits)
     return space.where("a tile fits", lambda config: bool(tile_for(problem, device, config, members)))
 
 
-def room_for_strips(
-    problem: Problem, device: DeviceInfo, config: Config, shape: tuple[int, ...], workspace: Workspace
-) -> Tensor:
-    """For packed weights. Only the stride of the groups tells how they lie."""
-    strip = config.vectors * lanes_of(problem, device)
-    return spread_out(workspace, term_type(problem), shape, FILTERS_LAST, strip, packed=True)
-
-
-def _merged(problem: Problem, device: DeviceInfo) -> tuple[Problem, int]:
-    members = 0 if problem.direction is BACKWARD_WEIGHTS else _member_width(problem, device)
-    return (with_merged_groups(problem, lanes_of(problem, device) // members), members) if members else (problem, 0)
-
-
-def _packing(
-    problem: Problem, device: DeviceInfo, config: Config, members: int, workspace: Workspace
-) -> tuple[Tensor, list[Launch]]:
-    w, lanes, launches = product_of(problem).tensors[WEIGHTS], lanes_of(problem, device), []
-    if members:
-        count, (groups, *_) = lanes // members, w.shape
-        if not w.is_even((ITEM, GROUP)):  # a data gradient's filters are not, until they are copied
-            source, w = w, workspace.take(term_type(problem), w.shape, range(6))
-            launches.append(
-                replace(add_splits(problem.with_result(w, Epilogue()), device, source, 1), weights_only=True)
-            )
-        step = w.run((ITEM, GROUP))[1]
-        w = replace(w, shape=(groups // count, lanes, *w.shape[2:]), strides=(step * lanes, step, *w.strides[2:]))
-    packed = room_for_strips(problem, device, config, w.shape, workspace)
-    return packed, [*launches, transform_filters(problem, device, UNCHANGED, w, packed, config.vectors * lanes)]
+def _packing(problem: Problem, device: DeviceInfo, tile: AnyTile, workspace: Workspace) -> tuple[Tensor, list[Launch]]:
+    """Of the packed weights' strides, only that of the groups tells how they lie."""
+    w, strip, launches = product_of(problem).tensors[WEIGHTS], tile.config.vectors * lanes_of(problem, device), []
+    if tile.members and not w.is_even((ITEM, GROUP)):  # as a data gradient's filters are, until they are copied
+        source, w = w, workspace.take(term_type(problem), w.shape, range(6))
+        launches.append(replace(add_splits(problem.with_result(w, Epilogue()), device, source, 1), weights_only=True))
+    w = _side_by_side(w, strip) if tile.members else w
+    packed = spread_out(workspace, term_type(problem), w.shape, FILTERS_LAST, strip, packed=True)
+    return packed, [*launches, transform_filters(problem, device, UNCHANGED, w, packed, strip)]
 
 
 class RegisterTiles(Solver):
@@ -106,26 +113,22 @@ class RegisterTiles(Solver):
     requires = (
         kind_of_device(is_cpu=True),
         at_least("batch", lambda problem: problem.batch, 1),
-        at_most("taps", lambda problem: math.prod(problem.filter_size), 400),
+        at_most("taps", lambda problem: math.prod(problem.filter_size[1:]), 1024),
     )
     space = SPACE
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        merged, members = _merged(problem, device)
-        return space_for(merged, device, members)
+        return space_for(problem, device, _member_width(problem, device))
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        merged, members = _merged(problem, device)
-        tile = tile_for(merged, device, config, members)
+        tile = tile_for(problem, device, config, _member_width(problem, device))
         assert tile is not None
-        is_packed = problem.direction is not BACKWARD_WEIGHTS
-        return tile.time_ms + is_packed * packing_ms(8 * problem.w.size, device)
+        return tile.time_ms + (problem.direction is not BACKWARD_WEIGHTS) * packing_ms(8 * problem.w.size, device)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        (merged, members), workspace = _merged(problem, device), Workspace(device)
-        tile = tile_for(merged, device, config, members)
+        tile, workspace = tile_for(problem, device, config, _member_width(problem, device)), Workspace(device)
         assert tile is not None
         if isinstance(tile, register_weights.Tile):
             return workspace.plan(tile.launches(workspace))
-        packed, launches = _packing(problem, device, config, members, workspace)
+        packed, launches = _packing(problem, device, tile, workspace)
         return workspace.plan([*launches, tile.launch(packed)])

@@ -17,7 +17,7 @@ from faltung.solvers.space import Config
 from faltung.solvers.splits import LONGEST_SERIAL_SUM, in_splits, split_count
 from faltung.solvers.workspace import Workspace
 
-_JOBS = 4  # for each compute unit, that even out their shares
+_JOBS = 2  # for each compute unit, that even out their shares
 
 
 def _room(problem: Problem, device: DeviceInfo) -> tuple[int, int, int]:
@@ -33,6 +33,7 @@ class Tile:
     problem: Problem
     device: DeviceInfo
     config: Config
+    members: int
     pitch: int
     k: int
     h: int
@@ -66,7 +67,7 @@ class Tile:
 
     def _splits(self, workspace: Workspace) -> tuple[int, int]:
         units = self.device.compute_units
-        is_even = self.blocks % units == 0 or self.blocks >= 2 * _JOBS * units
+        is_even = self.blocks % units == 0 or self.blocks >= 8 * units
         wanted = 1 if is_even else round_up(ceil_div(_JOBS * units, self.blocks), units // math.gcd(units, self.blocks))
         return split_count(self.problem, workspace, self.tiles, wanted, LONGEST_SERIAL_SUM)
 
@@ -81,7 +82,7 @@ class Tile:
             / self.strip
         )
         multiplying = passes * (self.h * (self.w * term + 4) + sums + 25)
-        image, features = (3 if tensor.channels_last else 6 for tensor in (problem.x, problem.y))
+        image, features = (3 if tensor.channels_last else 8 for tensor in (problem.x, problem.y))
         staging = image * self.patch_pixels * ceil_div(self.pitch, lanes) + features * self.h * self.w * self.k / lanes
         splits, split_tiles = self._splits(Workspace(self.device))
         clocks = split_tiles * (multiplying + staging) + taps * self.pitch * self.k / lanes * 8 + 1000
@@ -96,7 +97,14 @@ class Tile:
             problem.w,
         )
         is_flat = w.is_even((WIDTH, HEIGHT, CHANNEL)) and problem.filter_height * problem.filter_width > 1
-        defines |= dict(VECTORS=self.config.vectors, RUN=self.config.run, SLOTS=self.config.slots, PITCH=self.pitch, TILE_K=self.k)
+        defines |= dict(
+            VECTORS=self.config.vectors,
+            MEMBER_WIDTH=self.members,
+            RUN=self.config.run,
+            SLOTS=self.config.slots,
+            PITCH=self.pitch,
+            TILE_K=self.k,
+        )
         defines |= dict(SPAN_H=spans(problem)[1] + 1, SPAN_W=spans(problem)[2] + 1, PATCH_ROOM=patch)
         defines |= dict(MOST_PIXELS=strip // self.strip, TAPS_LAST=is_flat, TURNS=w.order[-1] != ITEM)
         sizes |= dict(
@@ -114,14 +122,16 @@ class Tile:
         )
 
 
-def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | None:
+def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Tile | None:
     lanes, (filters, channels), (_, height, width) = lanes_of(problem, device), problem.w.shape[1:3], problem.y.spatial
     k = even_size(filters, config.filters, config.vectors * lanes)
     most = _room(problem, device)[0] // (k * problem.filter_height * problem.filter_width) - config.run
     pitches = {even_size(channels, wish, lanes) for wish in (lanes, 32, 48, 64, 96, 128, 192) if wish <= most}
-    if channels < lanes or not pitches:
+    if members:
+        pitches = {lanes}
+    elif channels < lanes or not pitches:
         pitches = {even_size(channels, max(min(most, lanes - 1), 1))}
     widths = {even_size(width, wish) for wish in (8, 32, 64, 120, 240, 480)}
     shapes = [(even_size(height, max(pixels // w, 1)), w) for w in widths for pixels in (8, 30, 60, 120, 240, 480)]
-    tiles = (Tile(problem, device, config, pitch, k, h, w) for pitch in pitches for h, w in set(shapes))
+    tiles = (Tile(problem, device, config, members, pitch, k, h, w) for pitch in pitches for h, w in set(shapes))
     return min((tile for tile in tiles if tile.fits), key=lambda tile: tile.time_ms, default=None)

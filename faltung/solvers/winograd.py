@@ -2,10 +2,9 @@
 
 import functools
 from copy import copy
-from dataclasses import replace
 
 from faltung.plans import DeviceInfo, Plan
-from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Epilogue, Problem
+from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Problem
 from faltung.problem.tensor import CHANNEL
 from faltung.solvers import register_tiles, wgmma
 from faltung.solvers.base import Family, Solver
@@ -18,7 +17,6 @@ from faltung.solvers.points import Points, points_for
 from faltung.solvers.product import spans
 from faltung.solvers.requirements import Refusal, Requirement, at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
-from faltung.solvers.splits import add_splits
 from faltung.solvers.winograd_engines import OnRegisters, OnTiles, OnWgmma
 
 
@@ -86,8 +84,8 @@ class Winograd(Solver):
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         points, engine = self._points(problem, device, config), self._engine(device)
-        (first, product), workspace = points.products[0], copy(points.workspace)
-        weights, count, to_weights = product.w, len(points.products), problem.direction is BACKWARD_WEIGHTS
+        (first, _), workspace = points.products[0], copy(points.workspace)
+        weights, to_weights = points.products[-1][1].w, problem.direction is BACKWARD_WEIGHTS
         launches = [] if to_weights else [engine.transform(points, config, "filters", first, first.w, weights)]
         for chunk, each in points.products:
             launches.append(engine.transform(points, config, "image", chunk, chunk.x, each.x))
@@ -95,10 +93,6 @@ class Winograd(Solver):
             multiplying = engine.multiply(each, points, config, workspace)
             workspace.used = points.workspace.used
             launches += features + multiplying if to_weights else multiplying + features
-        if to_weights and count > 1:
-            stride = points.products[1][1].w.offset - weights.offset
-            weights = replace(weights, offset=weights.offset + count * stride)
-            launches.append(add_splits(first.with_result(weights, Epilogue()), device, product.w, count, stride))
         if to_weights:
             launches.append(engine.transform(points, config, "filters", first, first.w, weights, back=True))
         return workspace.plan(launches)
