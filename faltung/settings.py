@@ -47,7 +47,7 @@ def _choice(*names: str) -> Callable[[str], str]:
 
 
 def _path(text: str) -> Path | None:
-    return Path(text).expanduser().absolute() if text else None
+    return Path(os.path.expanduser(text)).absolute() if text else None
 
 
 def _variable(default: object, parse: Callable[[str], object], meaning: str, *, miopen: bool = False) -> Any:

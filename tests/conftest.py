@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--share", type=float, default=0.3, help="the share of the solvers' matrix to run; 1 is all")
     parser.addoption("--cases", type=int, default=30, help="the number of random calls in the property test")
     parser.addoption("--alike", type=int, default=1, help="this many in a row differ only in sizes and values")
+    parser.addoption("--fuzz", type=float, default=0, help="the seconds for which to fuzz each parser")
     parser.addoption("--seed", type=int, default=0, help="picks that share, those calls, and the configurations")
 
 

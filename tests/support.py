@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
+from nvidia_gpus import A100, H100
 
 from faltung import solvers
 from faltung.driver.commands import parse
@@ -21,6 +21,13 @@ from faltung.runtime import Executable
 ROOT = Path(__file__).parent.parent
 NHWC = "-I NHWC -f NHWC -O NHWC"
 NDHWC = "-I NDHWC -f NDHWC -O NDHWC"
+# A CPU runs the kernels for GPUs too, so that they are tested where there is none.
+STYLES = {
+    "cpu": replace(H100, is_cpu=True, vector_width=8, local_bytes=2**18, features=frozenset()),
+    "gpu": replace(H100, compute_units=8, features=frozenset()),
+    "ampere": replace(A100, compute_units=3),
+    "hopper": replace(H100, compute_units=3),
+}
 
 
 @functools.cache
@@ -48,6 +55,8 @@ def python(code, *arguments, timeout=300, **variables):
 
 def torch_results(x, w, dy=None, *, stride=1, padding=0, dilation=1, groups=1, transposed=False, output_padding=0):
     """y in float64, and with dy both gradients too. Padding is a number, or a (before, after) pair per axis."""
+    import torch  # slow to import, and many tests do without
+
     x, w = (torch.tensor(np.asarray(array, np.float64).copy(), requires_grad=True) for array in (x, w))
     rank = w.ndim - 2
     pairs = [(padding, padding)] * rank if isinstance(padding, int) else padding

@@ -21,6 +21,7 @@ from faltung.problem import Problem
 from faltung.problem.dtypes import Array
 from faltung.runtime import Buffer, Device, Event, Executable, device_for_queue, get_device
 from faltung.runtime.device import DriverError, driver_error
+from faltung.runtime.memory import require_room
 
 Builder = Callable[[Mapping[str, View], Mapping[str, Any]], tuple[Problem, View]]
 KEYWORDS = frozenset(KeywordsWithBias.__annotations__)
@@ -123,6 +124,8 @@ class Call:
         self.problem, self._result = job.build(self._views, job.options)
         if self.problem.result.overlaps_itself or (out is not None and 0 in self._strides_of(out)):
             raise ArgumentError(f"out has strides {getattr(out, 'strides', ())}, which put two elements in one place.")
+        sizes = [len(t.span) * t.dtype.itemsize for t in (self.problem.result, *self.problem.inputs)]
+        require_room("This call", self.device.hardware, sizes, 0 if job.on_queue or out is not None else sizes[0])
         self._name, self._checks = self.problem.result.buffer, settings.current().check_numerics
         kept = {name: array.buffer for name, array in job.arrays.items() if isinstance(array, Kept)}
         self._inputs = [t.buffer for t in self.problem.inputs if t.buffer in job.arrays and t.buffer not in kept]

@@ -114,4 +114,6 @@ def parse(words: Sequence[str], **overrides: Any) -> Command:
         values = _parser(BASES[words[0]][0]).make_context(words[0], list(words[1:])).params
     except click.UsageError as error:
         raise ArgumentError(error.format_message()) from None
+    except ValueError as error:
+        raise ArgumentError(f"The command names a file that cannot exist: {error}.") from None
     return from_flags(words[0], values | overrides)

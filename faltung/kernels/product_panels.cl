@@ -50,7 +50,8 @@ INLINE sums_t load_run(Operand operand, const Places *along, int i, const Places
     } else {
         index_t positions[LANES];
         operand_t lanes[LANES];
-        VSTORE(LANES, clamp(VLOAD(LANES, along->position + i) + other->position[j], operand.lowest, operand.end - 1), positions);
+        const VECTOR(INDEX, LANES) lowest = operand.lowest, highest = operand.end - 1;
+        VSTORE(LANES, clamp(VLOAD(LANES, along->position + i) + other->position[j], lowest, highest), positions);
         UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = operand.data[positions[lane]];
         run = READ(OPERAND_TYPE, sum_t, LANES, lanes);
     }

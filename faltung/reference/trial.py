@@ -1,13 +1,11 @@
 """A problem's test data on a device, on which plans are run, checked and timed."""
 
 import functools
-import os
 from collections.abc import Mapping
 
 import numpy as np
 
 from faltung import kernels
-from faltung.errors import OutOfMemoryError
 from faltung.kernels.macros import ceil_div
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import FLOAT32, FLOAT64, Problem, Tensor
@@ -17,6 +15,7 @@ from faltung.reference.accuracy import Tolerance, Verdict, compare, tolerance
 from faltung.reference.data import DEFAULT_SEED, sample_inputs
 from faltung.reference.naive import naive_plan
 from faltung.runtime import Buffer, Device, Executable, time_ms
+from faltung.runtime.memory import require_room
 
 _SUMMARY = np.dtype([("squares", "f4"), ("peak", "f4"), ("worst", "f4"), ("unused", "f4"), ("worst_position", "i8")])
 _ELEMENTS_PER_SUMMARY = 1024
@@ -29,17 +28,7 @@ def require_memory(problem: Problem, device: Device, cpu_reference: bool = False
     inputs = [tensor.span.stop * tensor.dtype.itemsize for tensor in problem.inputs]
     buffers = [*inputs, result.span.stop * result.dtype.itemsize, result.size * max(result.dtype.itemsize, 4)]
     on_host = sum(inputs) + (sum(buffers) if hardware.is_cpu else 0) + (24 * result.size if cpu_reference else 0)
-    needs = {
-        f"in one buffer of {hardware.name}": (max(buffers), hardware.max_buffer_bytes),
-        f"on {hardware.name}": (sum(buffers), hardware.memory_bytes),
-        "on the host": (on_host, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
-    }
-    for where, (needed, available) in needs.items():
-        if needed > available:
-            raise OutOfMemoryError(
-                f"Running and checking this problem needs {needed:,} bytes {where}, which has {available:,}. "
-                "Use a smaller batch."
-            )
+    require_room("Running and checking this problem", hardware, buffers, on_host)
 
 
 def _expected(result: Tensor) -> Tensor:

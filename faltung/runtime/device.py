@@ -70,6 +70,7 @@ class Device:
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue, self.context, self.handle = queue, queue.context, queue.device
         self.in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.is_nvidia = "cl_nv_device_attribute_query" in self.handle.extensions.split()
         self.lock = threading.RLock()
         self.last_launch: list[Event] = []  # on an out-of-order queue, what the next launch must wait for
         self._scratch: dict[str, tuple[Buffer, int]] = {}

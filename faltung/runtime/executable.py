@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import pyopencl as cl
 
@@ -16,9 +17,11 @@ _enqueue = cl.enqueue_nd_range_kernel
 
 
 @functools.cache
-def _enqueue_without_event() -> Callable[..., int] | None:
-    """pyopencl always asks for an event, which keeps an NVIDIA GPU idle for 2 us. So this calls its loader itself."""
-    return None if sys.platform == "win32" else ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+def _enqueue_without_event() -> Callable[..., int]:
+    """pyopencl always asks for an event, which keeps an NVIDIA GPU idle for 2 us. This is the function that it calls:
+    that of a preloaded tool, or else its own loader's."""
+    name = "clEnqueueNDRangeKernel"
+    return cast(Callable[..., int], getattr(ctypes.CDLL(None), name, None) or ctypes.CDLL(cl._cl.__file__)[name])
 
 
 class _Step:
@@ -37,10 +40,10 @@ class _Step:
                 self.kernel.set_arg(i, self.maps.get(buffer))
             self.kernel.set_arg(len(launch.buffers), kernels.sizes_argument(launch))
         self.enqueue_quietly = None
-        if device.in_order and (enqueue := _enqueue_without_event()):
+        if device.in_order and device.is_nvidia and sys.platform == "linux":
             handles = (ctypes.c_void_p(owner.int_ptr) for owner in (device.queue, self.kernel))
             sizes = ((ctypes.c_size_t * 1)(*size) for size in (self.global_size, self.local_size))
-            self.enqueue_quietly = functools.partial(enqueue, *handles, 1, None, *sizes, 0, None, None)
+            self.enqueue_quietly = functools.partial(_enqueue_without_event(), *handles, 1, None, *sizes, 0, None, None)
 
 
 class Executable:

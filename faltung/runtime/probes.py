@@ -42,8 +42,7 @@ _PATHS = {
 
 def run_probes(device: Device) -> dict[str, str | None]:
     """Each vendor path, with None if it works here, or else the reason."""
-    is_nvidia = "cl_nv_device_attribute_query" in device.handle.extensions.split()
-    capability = device.handle.compute_capability_major_nv if is_nvidia else 0
+    capability = device.handle.compute_capability_major_nv if device.is_nvidia else 0
     outcomes: dict[str, str | None] = {}
     for name, (hardware, capabilities, probe) in _PATHS.items():
         if capability not in capabilities:

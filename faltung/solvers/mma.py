@@ -34,7 +34,7 @@ def _group_size(config: Config) -> int:
 
 def _resident(config: Config) -> int:
     return min(
-        {64 * 64: 256, 64 * 32: 384, 32 * 32: 512}[config.warp_rows * config.warp_columns] // _group_size(config), 4
+        {64 * 64: 256, 64 * 32: 512, 32 * 32: 512}[config.warp_rows * config.warp_columns] // _group_size(config), 4
     )
 
 
