@@ -105,6 +105,7 @@ class WinogradOnWgmma(Winograd):
     operands = (
         feature("wgmma"),
         one_of("dtype", FLOAT32, why="other types are faster without it"),
+        at_least("channels and filters in a group", lambda problem: min(problem.w.shape[1:3]), 2, why="alignment"),
         wgmma.patches_can_be_gathered,
     )
 

@@ -134,7 +134,7 @@ def test_changed_weights_are_seen_by_a_call_but_not_by_a_plan():
     for _ in range(2):
         np.testing.assert_array_equal(planned(x), before)
     assert_close(planned(x[:, :, :7]), before[:, :, :5].astype("f8"))
-    assert "KERNEL winograd" in planned.source
+    assert "#define MATRIX_H" in planned.source
 
 
 def test_the_bias_gradient():

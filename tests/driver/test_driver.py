@@ -133,7 +133,7 @@ def test_a_bad_variable_is_named(set_variables):
 def test_find_shows_every_solver_and_db_moves_the_record(tmp_path):
     (report,) = json.loads(run(f"find {SMALL} -F 1 --json"))["problems"]
     assert {"1004/implicit_gemm", "85/ConvDirectNaiveConvFwd"} <= {row["solver"] for row in report["solutions"]}
-    assert "filter_size: needs" in report["others"]["winograd_2x2"]
+    assert "filter_height: needs" in report["others"]["winograd_2x2"]
     records = perfdb.all_records()
     run(f"db export {tmp_path}/records.jsonl")
     assert "Removed 1 records" in run("db clear --yes")

@@ -77,7 +77,7 @@ def test_offsets_past_32_bits_get_wide_indices():
         ({"MIOPEN_DEBUG_CONV_GEMM": "0", "MIOPEN_DEBUG_CONV_DIRECT": "off"}, {"winograd", "implicit_gemm"}),
         ({"MIOPEN_DEBUG_CONV_WINOGRAD": "no", "MIOPEN_DEBUG_CONV_IMPLICIT_GEMM": "Disabled"}, {"gemm", "direct"}),
         ({"MIOPEN_DEBUG_FIND_ONLY_SOLVER": "85;winograd_2x2"}, {"direct", "winograd"}),
-        ({"FALTUNG_DISABLE_SOLVERS": "1002, 1003,im2col_gemm"}, {"direct", "implicit_gemm"}),
+        ({"FALTUNG_DISABLE_SOLVERS": "1002, 1003,1010 1011;1012,im2col_gemm"}, {"direct", "implicit_gemm"}),
     ],
 )
 def test_switches_remove_solvers(variables, left, set_variables):
