@@ -36,8 +36,8 @@ INLINE Corner under(Corner tile, const Sizes sizes) { return (Corner){tile.g, ti
 // A work-item keeps to one run of a row, and takes it from every image.
 INLINE void stage(local ushort *patch, uint rows, uint columns, Source source, Corner at, const Sizes sizes) {
     const int first = max(-at.w, 0), runs = (min((int)columns, CEIL_DIV(source.width, 16) * 16 - at.w) - first) / source.copied;
-    ROLLED for (int i = get_local_id(0); i < (int)rows * runs; i += GROUP_SIZE) {
-        const int h = (uint)i / runs, w = first + (uint)i % runs * source.copied;
+    ROLLED IN_WARPS(i, get_local_id(0), rows * max(runs, 0), GROUP_SIZE) {
+        const int h = i / runs, w = first + i % runs * source.copied;
         const bool exists = within(at.h + h, source.height) & within(at.w + w, source.width);
         _Pragma("unroll 8") for (int n = 0; n < TILE_N; n++) {
             global const ushort *from = source.corner + (n * source.n + h * source.h + w * source.w);

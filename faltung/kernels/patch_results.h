@@ -87,7 +87,7 @@ INLINE void finish_task(float sums[RUN_W][4 * BLOCKS_N], local kept_t *results, 
 
 // Neighbouring work-items store neighbouring runs of the result, and each takes every RESULT_DOWN-th row or filter.
 INLINE void store_gathered(local kept_t *results, Corner tile, uint first_k, EPILOGUE_PARAMETERS) {
-    ROLLED for (uint i = member_of_team(); i < FAST_EXTENTS / OUT_LANES * RESULT_DOWN; i += TEAM_SIZE) {
+    ROLLED IN_WARPS(i, member_of_team(), FAST_EXTENTS / OUT_LANES * RESULT_DOWN, TEAM_SIZE) {
         uint rest = i * OUT_LANES;
         Place first = {0};
         if (RESULT_CHANNELS_LAST) first.k = small_digit(&rest, TILE_K), first.g = small_digit(&rest, TILE_G);

@@ -48,7 +48,7 @@ INLINE void put_chunk(local uchar *to, const uint halves[8], uint count) {
 INLINE void stage_runs(local uchar *patch, Shape shape, Source source, Corner at) {
     const uint run = shape.copied ? shape.copied : min(shape.padded, 8u), runs = TILE_G * shape.padded / run;
     const uint across = shape.copied == 8 ? CEIL_DIV(runs * shape.columns, 8) * 8 : runs * shape.columns;
-    ROLLED for (uint i = member_of_team(); i < across * shape.down; i += TEAM_SIZE) {
+    ROLLED IN_WARPS(i, member_of_team(), across * shape.down, TEAM_SIZE) {
         const uint place = i % across, channel = (shape.channels_last ? place % runs : place / shape.columns) * run;
         const int w = shape.channels_last ? place / runs : place % shape.columns, first_h = i / across;
         if (place >= runs * shape.columns) continue;
@@ -115,7 +115,7 @@ INLINE void put_piece(local uchar *patch, Shape shape, Piece piece, uint words[8
 
 #define BATCH 3  // pieces that a work-item waits for at once
 INLINE void stage_pieces(local uchar *patch, Shape shape, Source source, Corner at) {
-    ROLLED for (uint first = member_of_team(); first < PIECES(shape); first += BATCH * TEAM_SIZE) {
+    ROLLED IN_WARPS(first, member_of_team(), PIECES(shape), BATCH * TEAM_SIZE) {
         uint words[BATCH][8][2];
         EACH(b, BATCH) {
             const Loads loads = loads_of(piece_at(shape, first + b * TEAM_SIZE, false), shape, source, at);
@@ -142,7 +142,7 @@ INLINE local uchar *patch_in(local uchar *places, Shape shape, uint turn) {
 INLINE void start_staging(local uchar *places, uint turn, Shape shape, Source source, Corner at) {
     if (shape.vector == 1) stage_runs(patch_in(places, shape, turn), shape, source, at);
     else if (!COMES_RAW(shape)) stage_pieces(places, shape, source, at);
-    else ROLLED for (uint i = member_of_team(); i < PIECES(shape); i += TEAM_SIZE) {
+    else ROLLED IN_WARPS(i, member_of_team(), PIECES(shape), TEAM_SIZE) {
         const Loads loads = loads_of(piece_at(shape, i, false), shape, source, at);
         local uchar *raw = places + shape.depth * shape.plane_pitch + 2 * shape.vector * i;
         EACH_LOAD(k, shape) start_copy(raw + 2 * shape.vector * k * PIECES(shape), loads.first + k * loads.step, 2 * shape.vector, IS_INSIDE(loads, k, shape));
@@ -151,7 +151,7 @@ INLINE void start_staging(local uchar *places, uint turn, Shape shape, Source so
 
 // Once the team's copies have arrived, and it has done with the last patch. Neighbours take rows, which differ in banks.
 INLINE void settle(local uchar *places, Shape shape) {
-    _Pragma("unroll 2") for (uint i = member_of_team(); COMES_RAW(shape) && i < PIECES(shape); i += TEAM_SIZE) {
+    _Pragma("unroll 2") IN_WARPS(i, member_of_team(), COMES_RAW(shape) * PIECES(shape), TEAM_SIZE) {
         const Piece piece = piece_at(shape, i, true);
         uint words[8][2];
         EACH_LOAD(k, shape) { READ_WORDS(words[k], local, places + shape.depth * shape.plane_pitch + byte_in_raw(shape, piece, k), shape); }

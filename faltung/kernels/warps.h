@@ -15,6 +15,10 @@ INLINE uint from_lane_xor(uint value, uint mask) {
 
 INLINE void meet_warp(void) { asm volatile("bar.warp.sync -1;" : : : "memory"); }
 
+// Shares out `count` numbers so that a warp leaves the loop as one. Where its threads left one by one at the end of an
+// outer loop, NVIDIA's assembler has failed to join them again, and the next matrix load faulted.
+#define IN_WARPS(i, first, count, step) for (uint i = (first); i < CEIL_DIV(count, 32) * 32; i += (step)) if (i < (count))
+
 // A macro, since the size must be a constant. If not `inside`, nothing is read, and the target becomes 0.
 #define START_COPY(caching, bytes, to, from, inside)                                                     \
     asm volatile("cp.async." caching ".shared.global [%0], [%1], %2, %3;"                                \
