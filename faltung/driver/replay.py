@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import itertools
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,10 +19,15 @@ from faltung.driver import BAD_USAGE, FAILED, logs, tables
 from faltung.driver.commands import Command
 from faltung.driver.verdicts import explain
 from faltung.errors import ArgumentError, FaltungError, OutOfMemoryError
+from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 from faltung.problem.command import driver_command
 from faltung.runtime import Device, get_device
+from faltung.runtime.parallel import worker_pool
+from faltung.solvers import Solver
 
+Outcome = dict[str, Any]
+_WORTH_PROCESSES = 200  # problems in a dry run
 _FILE_FLAGS = ("in_data", "weights", "dout_data", "in_bias", "dump_output", "verification_cache")
 _COSTLIEST = 5
 Work = dict[str, tuple[logs.Line, Command, Problem]]
@@ -39,19 +47,23 @@ def _row(line: logs.Line, command: str, outcome: str, **more: Any) -> dict[str, 
     return {"file": line.file, "line": line.number, "outcome": outcome, **empty, **more, "command": command}
 
 
-def _outcome(
-    command: Command, problem: Problem, device: Device, references: tuple[str, ...], dry_run: bool
-) -> dict[str, Any]:
+def _wishes(command: Command) -> tuple[Solver | None, bool, list[str]]:
+    """The solver asked for, whether in immediate mode, and notes on what is ignored."""
     notes = [f"--{flag} is ignored." for flag in _FILE_FLAGS if command.flags.get(flag)]
     try:
-        solver, immediate = command.solver, command.is_immediate
+        return command.solver, command.is_immediate, notes
     except ArgumentError:
-        notes.append(f"Solver {command.flags['solution']} is not ours, so find chose.")
-        solver, immediate = None, False
-    if dry_run:
-        ranking = finder.Ranking(problem)
-        ranking.solutions += [s for _, s in zip([0], finder.candidates(ranking, device.info, solver), strict=False)]
-        return {"outcome": "planned", "solver": ranking.best.solver.name, "note": " ".join(notes)}
+        return None, False, [*notes, f"Solver {command.flags['solution']} is not ours, so find chose."]
+
+
+def _planned(device: DeviceInfo, command: Command, problem: Problem) -> Outcome:
+    ranking, (solver, _, notes) = finder.Ranking(problem), _wishes(command)
+    ranking.solutions += itertools.islice(finder.candidates(ranking, device, solver), 1)
+    return {"outcome": "planned", "solver": ranking.best.solver.name, "note": " ".join(notes)}
+
+
+def _run(device: Device, references: tuple[str, ...], command: Command, problem: Problem) -> Outcome:
+    solver, immediate, notes = _wishes(command)
     request = finder.Request(tune=bool(command.flags["search"]), solver=solver)
     report = runs.run_problem(problem, device, runs.RunOptions(request, immediate, runs.ENOUGH, references))
     notes += [f"{name} {why}." for name, why in report.ranking.failures.items()] + explain(report)
@@ -65,22 +77,28 @@ def _outcome(
     }
 
 
+def _outcome(step: Callable[[Command, Problem], Outcome], command: Command, problem: Problem) -> Outcome:
+    try:
+        return step(command, problem)
+    except FaltungError as error:
+        return {"outcome": "too large" if isinstance(error, OutOfMemoryError) else "failed", "note": str(error)}
+
+
 def _replay(work: Work, journal: Journal, references: tuple[str, ...], dry_run: bool) -> None:
     device = get_device()
     waiting = [key for key in work if journal.rows.get(key, {}).get("outcome", "failed") == "failed"]
-    problems = [work[key][2] for key in waiting]
-    ready = iter(problems) if dry_run else finder.compiled_ahead(problems, device)
+    commands, problems = [work[key][1] for key in waiting], [work[key][2] for key in waiting]
+    if dry_run:
+        spread = map if len(waiting) < _WORTH_PROCESSES else partial(worker_pool().map, chunksize=16)
+        outcomes = spread(partial(_outcome, partial(_planned, device.info)), commands, problems)
+    else:
+        ready = finder.compiled_ahead(problems, device)
+        outcomes = map(partial(_outcome, partial(_run, device, references)), commands, ready)
     with tqdm(waiting, unit="problem", leave=False, disable=None) as progress:
-        for key, problem in zip(progress, ready, strict=True):
+        for key in progress:
             if journal.seconds_left <= 0:
                 return
-            try:
-                outcome = _outcome(work[key][1], problem, device, references, dry_run)
-            except OutOfMemoryError as error:
-                outcome = {"outcome": "too large", "note": str(error)}
-            except FaltungError as error:
-                outcome = {"outcome": "failed", "note": str(error)}
-            journal.add(key, outcome)
+            journal.add(key, next(outcomes))
 
 
 def _print_summary(rows: list[dict[str, Any]], counts: dict[str, int]) -> None:

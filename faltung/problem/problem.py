@@ -1,6 +1,7 @@
 """One direction of one convolution."""
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -64,7 +65,7 @@ class Problem:
             return self.x, self.y
         return self.x if self.direction is FORWARD else self.y, self.w
 
-    @property
+    @functools.cached_property
     def result(self) -> Tensor:
         return {FORWARD: self.y, BACKWARD_DATA: self.x, BACKWARD_WEIGHTS: self.w}[self.direction]
 
@@ -73,7 +74,7 @@ class Problem:
         """Every tensor that is read."""
         return (*self.operands, *self.epilogue.tensors.values())
 
-    @property
+    @functools.cached_property
     def dtype(self) -> DType:
         """The type of both operands."""
         return self.operands[0].dtype
@@ -124,7 +125,7 @@ class Problem:
         """Of the direct algorithm, taps that fall in the padding included."""
         return 2 * self.batch * self.w.size * math.prod(self.canonical.y.spatial)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """The least memory traffic: each tensor once."""
         residual = self.epilogue.residual

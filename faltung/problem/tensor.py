@@ -1,5 +1,6 @@
 """A tensor as a strided view of a named buffer."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -75,12 +76,12 @@ class Tensor:
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return range(self.offset + sum(min(r, 0) for r in reaches), self.offset + sum(max(r, 0) for r in reaches) + 1)
 
-    @property
+    @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The axes in memory order, slowest first. Those with stride 0 lead."""
         return tuple(sorted(range(6), key=lambda axis: -abs(self.strides[axis]) or -math.inf))
 
-    @property
+    @functools.cached_property
     def channels_last(self) -> bool:
         return self.order[-1] in (GROUP, CHANNEL)
 

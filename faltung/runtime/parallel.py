@@ -6,6 +6,7 @@ import multiprocessing
 import time
 from collections.abc import Iterable
 from concurrent import futures
+from typing import Any
 
 import pyopencl as cl
 
@@ -42,6 +43,12 @@ def worker_count() -> int:
     return settings.current().compile_parallel_level or min(int(loky.cpu_count()), _MAX_WORKERS)
 
 
+def worker_pool() -> Any:
+    import loky
+
+    return loky.get_reusable_executor(max_workers=worker_count(), timeout=_IDLE_SECONDS)
+
+
 def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) -> list[Plan]:
     """Compile the plans' programs side by side, in order, for at most this long.
 
@@ -61,9 +68,7 @@ def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) ->
 
 def _compile_all(device: Device, texts: list[str], deadline: float) -> list[str]:
     """Returns the texts whose worker died."""
-    import loky
-
-    pool = loky.get_reusable_executor(max_workers=worker_count(), timeout=_IDLE_SECONDS)
+    pool = worker_pool()
     jobs = {pool.submit(_compile, _identity(device.handle), text): text for text in texts}
     crashed = []
     try:

@@ -1,6 +1,7 @@
 """Cutting a problem into chunks whose intermediate tensors fit the workspace."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, even_size
 from faltung.plans import DeviceInfo
@@ -31,7 +32,23 @@ def _rows(problem: Problem, rows: range) -> Problem:
     return replace(problem, y=problem.y.take(HEIGHT, rows))
 
 
-def chunks(problem: Problem, device: DeviceInfo, free_bytes: int, band_bytes: int, band_rows: int = 1) -> list[Problem]:
+@dataclass(frozen=True)
+class Chunks:
+    """Each is made when it is needed, since an estimate needs only the first."""
+
+    problem: Problem
+    images: list[range]
+    rows: Sequence[range | None] = (None,)
+
+    def __len__(self) -> int:
+        return len(self.images) * len(self.rows)
+
+    def __iter__(self) -> Iterator[Problem]:
+        for whole in (_images(self.problem, images) for images in self.images):
+            yield from (whole if rows is None else _rows(whole, rows) for rows in self.rows)
+
+
+def chunks(problem: Problem, device: DeviceInfo, free_bytes: int, band_bytes: int, band_rows: int = 1) -> Chunks:
     """Runs of whole images, or else of bands of one image's y. The first chunk is the largest.
 
     Chunks of a weight gradient each hold the whole result, and must be added up.
@@ -40,6 +57,6 @@ def chunks(problem: Problem, device: DeviceInfo, free_bytes: int, band_bytes: in
     fitting = min(free_bytes, _ENOUGH_BYTES[device.is_cpu]) // band_bytes
     fitting = max(fitting, ceil_div(problem.batch * bands, _MAX_CHUNKS))
     if fitting >= bands or problem.direction is BACKWARD_DATA:
-        return [_images(problem, images) for images in _even_ranges(problem.batch, max(fitting // bands, 1))]
+        return Chunks(problem, _even_ranges(problem.batch, max(fitting // bands, 1)))
     cuts = _even_ranges(problem.y.shape[HEIGHT], fitting * band_rows, band_rows)
-    return [_rows(_images(problem, range(n, n + 1)), rows) for n in range(problem.batch) for rows in cuts]
+    return Chunks(problem, _even_ranges(problem.batch, 1), cuts)

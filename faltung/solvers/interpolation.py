@@ -17,7 +17,7 @@ POINTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Transforms:
     """Each takes values to points. The transposed ones of `filters` and `features` lead back."""
 
@@ -39,6 +39,7 @@ Axes = tuple[Transforms, Transforms]
 """Of the height and the width. An axis with one point keeps its taps, as the depth does."""
 
 
+@functools.cache
 def spelled(axes: Axes, name: str, back: bool, in_double: bool) -> dict[str, int | str]:
     """The defines of kernels/transforms.h for the matrices with this name, or for the way `back`."""
     defines: dict[str, int | str] = dict(FROM_POINTS=back)

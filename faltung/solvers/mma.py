@@ -16,7 +16,7 @@ from faltung.solvers.requirements import Refusal, at_least, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, in_splits, schedule
 from faltung.solvers.tensor_maps import pitch_of
-from faltung.solvers.wgmma import warp_stores
+from faltung.solvers.wgmma import storing_clocks, warp_stores
 from faltung.solvers.workspace import Workspace
 
 _LOCAL_BYTES, _SLICE_BYTES, _MOST_STAGES = 48 * 1024, 64, 5
@@ -60,7 +60,8 @@ def _schedule(packing: Packing, device: DeviceInfo, config: Config) -> tuple[flo
     slice_ms = resident * max(multiplying, 2.2 * (config.rows + config.columns)) * 1e-3 / device.clock_mhz
     depth, longest = _SLICE_BYTES // dtype.itemsize, 2**26 if dtype == INT8 else LONGEST_TENSOR_SUM
     slots = resident * device.compute_units
-    engine = Engine(config.rows, config.columns, depth, slice_ms / depth, 3 * slice_ms, slots, longest)
+    storing_ms = 3 * slice_ms + resident * storing_clocks(packing.product, config) * 1e-3 / device.clock_mhz
+    engine = Engine(config.rows, config.columns, depth, slice_ms / depth, storing_ms, slots, longest)
     return schedule(packing.product, engine, device, packing.workspace.free_bytes)
 
 

@@ -1,6 +1,7 @@
 """A problem as products of Winograd's points, and the launches that lead there and back. See kernels/winograd.cl."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -29,12 +30,13 @@ def _cropped(chunk: Problem) -> Problem:
 
 @dataclass(frozen=True)
 class Points:
-    """The chunks, each with its product. Those of a weight gradient each add the one before."""
+    """The `count` chunks, each with its product. Those of a weight gradient each add the one before."""
 
     axes: Axes
     planes: int
     device: DeviceInfo
     products: tuple[tuple[Problem, Problem], ...]
+    count: int
     workspace: Workspace
 
     def transform(self, name: str, chunk: Problem, images: Tensor, points: Tensor, back: bool = False) -> Launch:
@@ -81,8 +83,11 @@ class Points:
 
 
 @functools.lru_cache(maxsize=32)
-def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, strip: int = 0) -> Points:
-    """With several planes, the operands of the products are the first of them. A CPU packs filters in strips."""
+def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, strip: int, most: int | None) -> Points:
+    """With several planes, the operands of the products are the first of them. A CPU packs filters in strips.
+
+    An estimate can do with the `most` first products.
+    """
     problem = without_data_gradient(problem)
     workspace, exact, to_weights = Workspace(device), sum_type(problem.dtype), problem.direction is BACKWARD_WEIGHTS
     groups, (filters, channels) = problem.groups * math.prod(axis.points for axis in axes), problem.w.shape[1:3]
@@ -116,7 +121,7 @@ def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, st
     shares = w or plain((copies * groups, *weights[1:]), _CHANNELS_LAST if planes > 1 else FILTERS_LAST)
     order = _CHANNELS_LAST if device.is_cpu or problem.x.channels_last else _PIXELS_LAST
     products, start = list[tuple[Problem, Problem]](), workspace.used
-    for i, chunk in enumerate(map(_cropped, pieces)):
+    for i, chunk in enumerate(map(_cropped, itertools.islice(pieces, most))):
         workspace.used, grid = start, blocks(chunk.y)
         x = operand((groups, chunk.batch, channels, *kept(chunk.x.spatial, grid)), order)
         features = (groups, chunk.batch, filters, *grid)
@@ -126,4 +131,4 @@ def points_for(problem: Problem, device: DeviceInfo, axes: Axes, planes: int, st
         geometry = dict(padding=kept(chunk.padding, (0, 0, 0)), dilation=kept(chunk.dilation))
         products.append((chunk, Problem(problem.direction, x, own, y, epilogue=adding, **geometry)))  # type: ignore[arg-type]
     workspace.used = workspace.peak
-    return Points(axes, planes, device, tuple(products), workspace)
+    return Points(axes, planes, device, tuple(products), len(pieces), workspace)

@@ -1,7 +1,9 @@
 """Tiles of the forward pass and the data gradient on a CPU: the host's half of kernels/register_tiles.cl."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, even_size
@@ -16,6 +18,7 @@ from faltung.solvers.space import Config
 
 LOCAL_BYTES = 248 * 1024
 _MOST_RUNS, _MOST_TERMS = 512, 1024  # the latter in registers, which is exact for int8
+_HEIGHTS = {round(1.4**i) for i in range(13)}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Tile:
         in_space = depth * self.product.live_phases[1] * ceil_div(height, self.h) * ceil_div(width, self.w)
         return groups * batch * in_space * ceil_div(filters, self.k)
 
-    @functools.cached_property
+    @property
     def time_ms(self) -> float:
         product, config, problem = self.product, self.config, self.product.problem
         lanes, (image, result) = lanes_of(problem, self.device), (product.tensors[name] for name in (IMAGE, FEATURES))
@@ -113,8 +116,8 @@ class Tile:
         return line_launch("register_tiles", problem, self.device, reads, self.jobs, defines, sizes, most)
 
 
-def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Tile | None:
-    """The best of the tiles that cut the rows and the columns evenly."""
+def tiles_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Iterator[Tile]:
+    """Those that fit, of the tiles that cut the rows and the columns evenly."""
     product, lanes = product_of(problem), lanes_of(problem, device)
     image, (_, height, width) = product.tensors[IMAGE], product.grid
     channels, taps = image.shape[CHANNEL], problem.filter_height * problem.filter_width
@@ -125,10 +128,7 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int)
     pitch = even_size(channels, most // lanes * lanes or most, lanes if min(channels, most) >= lanes else 1)
     pitch = channels if in_place and pitch > channels else pitch
     k = even_size(problem.result.shape[CHANNEL], config.filters, config.vectors * lanes)
-    tiles = []
+    heights = sorted({even_size(height, wish) for wish in _HEIGHTS})
     for w in {even_size(width, wish, config.run) for wish in (6, 24, 48, 96, 192, 384, 768)}:
-        heights = sorted({even_size(height, round(1.4**i)) for i in range(13)})
-        tiles += [
-            tile for h in heights if (tile := Tile(product, device, config, members, in_place, pitch, k, h, w)).fits
-        ]
-    return min(tiles, key=lambda tile: tile.time_ms, default=None)
+        tiles = (Tile(product, device, config, members, in_place, pitch, k, h, w) for h in heights)
+        yield from itertools.takewhile(lambda tile: tile.fits, tiles)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from faltung.kernels.macros import ceil_div
@@ -64,13 +65,17 @@ def _merged(problem: Problem, lanes: int, members: int) -> Problem:
     return merged.with_result(view(problem.w), problem.epilogue.viewed(view))
 
 
-@functools.lru_cache(maxsize=1024)
-def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int = 0) -> AnyTile | None:
+def _tiles(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Iterator[AnyTile]:
     if members:
         problem = _merged(problem, config.vectors * lanes_of(problem, device), members)
     if problem.direction is BACKWARD_WEIGHTS:
-        return register_weights.tile_for(as_one_row(_with_few_filters_as_image(problem)), device, config, members)
-    return register_image.tile_for(as_one_row(problem), device, config, members)
+        return register_weights.tiles_for(as_one_row(_with_few_filters_as_image(problem)), device, config, members)
+    return register_image.tiles_for(as_one_row(problem), device, config, members)
+
+
+@functools.lru_cache(maxsize=1024)
+def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int = 0) -> AnyTile:
+    return min(_tiles(problem, device, config, members), key=lambda tile: tile.time_ms)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,7 +97,7 @@ def space_for(problem: Problem, device: DeviceInfo, members: int = 0) -> Space:
         return is_needed and (sums > 16 or sums == 12 == most or filters <= 32 or to_weights) and sums <= most
 
     space = (_OF_MEMBERS if members else _PLAIN).where("suits the device and the layer", suits)
-    return space.where("a tile fits", lambda config: bool(tile_for(problem, device, config, members)))
+    return space.where("a tile fits", lambda config: any(_tiles(problem, device, config, members)))
 
 
 def _packing(problem: Problem, device: DeviceInfo, tile: AnyTile, workspace: Workspace) -> tuple[Tensor, list[Launch]]:
@@ -122,12 +127,10 @@ class RegisterTiles(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         tile = tile_for(problem, device, config, _member_width(problem, device))
-        assert tile is not None
         return tile.time_ms + (problem.direction is not BACKWARD_WEIGHTS) * packing_ms(8 * problem.w.size, device)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         tile, workspace = tile_for(problem, device, config, _member_width(problem, device)), Workspace(device)
-        assert tile is not None
         if isinstance(tile, register_weights.Tile):
             return workspace.plan(tile.launches(workspace))
         packed, launches = _packing(problem, device, tile, workspace)

@@ -1,7 +1,8 @@
 """Tiles of the weight gradient on a CPU: the host's half of kernels/register_weights.cl."""
 
-import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, even_size, round_up
@@ -71,7 +72,7 @@ class Tile:
         wanted = 1 if is_even else round_up(ceil_div(_JOBS * units, self.blocks), units // math.gcd(units, self.blocks))
         return split_count(self.problem, workspace, self.tiles, wanted, LONGEST_SERIAL_SUM)
 
-    @functools.cached_property
+    @property
     def time_ms(self) -> float:
         problem, config, lanes = self.problem, self.config, lanes_of(self.problem, self.device)
         taps, sums = problem.filter_height * problem.filter_width, config.slots * config.run * config.vectors
@@ -122,7 +123,8 @@ class Tile:
         )
 
 
-def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Tile | None:
+def tiles_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Iterator[Tile]:
+    """The two highest that fit, of each pitch and width."""
     lanes, (filters, channels), (_, height, width) = lanes_of(problem, device), problem.w.shape[1:3], problem.y.spatial
     k = even_size(filters, config.filters, config.vectors * lanes)
     most = _room(problem, device)[0] // (k * problem.filter_height * problem.filter_width) - config.run
@@ -132,6 +134,7 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int)
     elif channels < lanes or not pitches:
         pitches = {even_size(channels, max(min(most, lanes - 1), 1))}
     widths = {even_size(width, wish) for wish in (8, 32, 64, 120, 240, 480)}
-    shapes = [(even_size(height, max(pixels // w, 1)), w) for w in widths for pixels in (8, 30, 60, 120, 240, 480)]
-    tiles = (Tile(problem, device, config, members, pitch, k, h, w) for pitch in pitches for h, w in set(shapes))
-    return min((tile for tile in tiles if tile.fits), key=lambda tile: tile.time_ms, default=None)
+    for pitch, w in itertools.product(pitches, widths):
+        heights = sorted({even_size(height, max(pixels // w, 1)) for pixels in (8, 30, 60, 120, 240, 480)})
+        tiles = (Tile(problem, device, config, members, pitch, k, h, w) for h in heights[::-1])
+        yield from itertools.islice((tile for tile in tiles if tile.fits), 2)

@@ -41,6 +41,10 @@ def _groups_can_be_aligned(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return Refusal("channels in a group", "more than 1, and some groups that fill 16 bytes together", channels)
 
 
+def storing_clocks(product: Product, config: Config) -> float:
+    return config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
+
+
 def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
     product, clock_ms = packing.product, 1e-3 / device.clock_mhz
     line = product.channel_block
@@ -50,7 +54,7 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
         line // 2
     )  # two lines of memory
     copying = (4.8 if straddles else 2.8) * (config.rows + config.columns)
-    storing = 1200 + config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
+    storing = 1200 + storing_clocks(product, config)
     longest = 2**26 if packing.flushes or product.problem.dtype == INT8 else LONGEST_TENSOR_SUM
     pairs = _PAIRS[packing.planes]
     slice_ms = max(pairs * max(multiplying, reading), packing.planes * max(copying, 300)) * clock_ms

@@ -55,11 +55,11 @@ class Winograd(Solver):
             at_most("dilation", lambda problem: max(problem.dilation), 32),
         )
 
-    def _points(self, problem: Problem, device: DeviceInfo, config: Config | None) -> Points:
+    def _points(self, problem: Problem, device: DeviceInfo, config: Config | None, most: int | None = 1) -> Points:
         sizes = zip(self._counts, problem.filter_size[1:], strict=True)
         height, width = (transforms(count, taps if count > 1 else 1) for count, taps in sizes)
         strip = lanes_of(problem, device) * (config.vectors if config else 1) if device.is_cpu else 0
-        return points_for(problem, device, (height, width), planes_of(problem) if self._on_wgmma else 1, strip)
+        return points_for(problem, device, (height, width), planes_of(problem) if self._on_wgmma else 1, strip, most)
 
     def _engine(self, device: DeviceInfo) -> type[OnTiles]:
         return OnWgmma if self._on_wgmma else OnRegisters if device.is_cpu else OnTiles
@@ -70,7 +70,7 @@ class Winograd(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         points = self._points(problem, device, config)
-        (_, product), count = points.products[0], len(points.products)
+        (_, product), count = points.products[0], points.count
         x, w, y = (t.nbytes * (1 if t is product.result else points.planes) for t in (product.x, product.w, product.y))
         images = traffic_ms(count * (x + y), device, is_reused=x + y < 2**24) + traffic_ms(problem.nbytes, device)
         images *= 1.6 if device.is_cpu and not problem.x.channels_last else 1.3
@@ -83,7 +83,7 @@ class Winograd(Solver):
         )
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        points, engine = self._points(problem, device, config), self._engine(device)
+        points, engine = self._points(problem, device, config, most=None), self._engine(device)
         (first, _), workspace = points.products[0], copy(points.workspace)
         weights, to_weights = points.products[-1][1].w, problem.direction is BACKWARD_WEIGHTS
         launches = [] if to_weights else [engine.transform(points, config, "filters", first, first.w, weights)]

@@ -61,12 +61,9 @@ class OnRegisters(OnTiles):
 
     @staticmethod
     def time_ms(product: Problem, points: Points, config: Config) -> float:
-        tile = register_tiles.tile_for(product, points.device, config)
-        assert tile is not None
-        return tile.time_ms
+        return register_tiles.tile_for(product, points.device, config).time_ms
 
     @staticmethod
     def multiply(product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
         tile = register_tiles.tile_for(product, points.device, config)
-        assert tile is not None
         return [tile.launch(product.w)] if isinstance(tile, register_image.Tile) else tile.launches(workspace)
