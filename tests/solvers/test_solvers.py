@@ -15,6 +15,7 @@ from faltung.runtime import Executable
 from faltung.solvers import Choice, all_solvers, workspace_refusal
 
 TYPES = {"": "float32", "fp16": "float16", "bfp16": "bfloat16", "int8": "int8", "fp64": "float64"}
+EMULATED_MS = 0.15  # which the emulator takes several seconds over
 
 
 def _takes(solver, problem, style):
@@ -63,7 +64,10 @@ def test_solver_matches_both_references(solver, problem, style, device, request)
         info = replace(info, vector_width=draw.choice([4, 8, 16]))
     if refusals := solver.refusals(problem, info):
         pytest.skip(str(refusals[0]))
-    choice = Choice(solver, draw.choice(solver.configs(problem, info)), pinned=draw.random() < 0.3)
+    configs = solver.configs(problem, info)
+    if is_emulated:
+        configs = [config for config in configs if Choice(solver, config).estimate_ms(problem, info) < EMULATED_MS]
+    choice = Choice(solver, draw.choice(configs or pytest.skip("too long to emulate")), pinned=draw.random() < 0.3)
     limited = info.limited(draw.choice([None, None, 0, 2**17]))
     plan = choice.plan(problem, limited)
     if workspace_refusal(plan, limited):
