@@ -1,6 +1,7 @@
 """Winograd's algorithm: transforms around one grouped product, all at least as exact as the type of the sums."""
 
 import functools
+import math
 from copy import copy
 
 from faltung.plans import DeviceInfo, Plan
@@ -25,9 +26,10 @@ def _spare_padding(problem: Problem) -> int:
     return max(max(before, after) - span for before, after, span in list(pads)[:2])
 
 
-def _has_few_channels(most: int, problem: Problem, device: DeviceInfo) -> Refusal | None:
-    """A CPU sums in two levels, and so can take more."""
-    channels, most = problem.operands[0].shape[CHANNEL], most * (4 if device.is_cpu else 1)
+def _has_few_channels(most: int, points: tuple[int, int], problem: Problem, device: DeviceInfo) -> Refusal | None:
+    """A CPU sums in two levels, and so can take more. Past 16, the taps of axes with one point count too."""
+    kept = math.prod(taps for taps, count in zip(problem.filter_size, (1, *points), strict=True) if count == 1)
+    channels, most = problem.operands[0].shape[CHANNEL], most * (4 if device.is_cpu else 1) * 16 // max(kept, 16)
     if problem.direction is BACKWARD_WEIGHTS or channels <= most:
         return None
     return Refusal("channels in a sum", f"at most {most}", channels, "the error grows")
@@ -51,7 +53,7 @@ class Winograd(Solver):
             equals("stride", (1, 1, 1), why="a tile's outputs must be adjacent"),
             at_least("batch", lambda problem: problem.batch, 1),
             at_most("padding beyond the filter's span in depth or height", _spare_padding, 0),
-            functools.partial(_has_few_channels, most_channels),
+            functools.partial(_has_few_channels, most_channels, points),
             at_most("dilation", lambda problem: max(problem.dilation), 32),
         )
 

@@ -87,6 +87,12 @@ def test_switches_remove_solvers(variables, left, set_variables):
     assert any(name in reason for name in variables for reason in ranking.reasons().values())
 
 
+@pytest.mark.parametrize(("depth", "is_refused"), [(16, False), (17, True)])
+def test_winograd_refuses_sums_that_deep_filters_make_too_long(depth, is_refused):
+    layer = problem(f"conv -_ 3 -n 1 -c 1024 -! 20 --fil_d {depth} -H 8 -W 8 -k 8 -F 1")
+    assert bool(solver_named("winograd_4x4").refusals(layer, H100)) == is_refused
+
+
 def test_an_unknown_solver_is_named(set_variables):
     with pytest.raises(ArgumentError, match="Did you mean winograd_2x2"):
         solver_named("winograd2x2")
