@@ -45,7 +45,12 @@ COMMANDS = [
 FLAGS = sorted({name for base in ("conv", "gemm", "CBAInfer") for each in flags.options(base) for name in each.opts})
 EXPORT = (ROOT / "tests" / "fixtures" / "format-1.jsonl").read_text()
 FOUND = {
-    "command": [["conv", "--in_data", "\0"], ["conv", "-d", "\ud800"]],
+    "command": [
+        ["conv", "--in_data", "\0"],
+        ["conv", "-d", "\ud800"],
+        ["convfp16", "-n", "9" * 30, "-F", "1"],
+        ["conv", "--in_strides", f"0,{'9' * 30},1024,0,32,1,0"],
+    ],
     "log": [],
     "export": [],
     "variable": [{"FALTUNG_SYSTEM_DB_PATH": "~x"}],

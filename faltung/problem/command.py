@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from faltung.errors import ArgumentError
-from faltung.problem.describe import axis_letters, describe, element_type, layout_order, place, result_type
+from faltung.problem.describe import axis_letters, check_reach, describe, element_type, layout_order, place, result_type
 from faltung.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, DType
 from faltung.problem.epilogue import ACTIVATIONS, Epilogue
 from faltung.problem.problem import FORWARD, Direction, Problem
@@ -101,6 +101,7 @@ def _with_strides(tensor: Tensor, role: str, flags: Mapping[str, Any]) -> Tensor
     tensor = replace(tensor, strides=tuple(numbers[:6]), offset=numbers[6])
     if tensor.span.start < 0:
         raise ArgumentError(f"--{role}_strides reaches {-tensor.span.start} elements before the start of the buffer.")
+    check_reach(tensor)
     return tensor
 
 

@@ -19,6 +19,7 @@ Layout = str | Sequence[int] | None
 """A name such as "NHWC", the strides in elements in PyTorch's axis order, or None for that order itself."""
 
 MAX_EXTENT = 2**30  # of one spatial axis with its padding: kernels hold coordinates in 32 bits
+_MAX_ELEMENTS = 2**56  # of one tensor, so that its bytes and those of its copies count in 64 bits
 MAX_INT8_TERMS = (2**31 - 1) // 128**2
 _RESULT_TYPES = {
     FLOAT16: (FLOAT16, BFLOAT16, FLOAT32),
@@ -193,8 +194,15 @@ def result_type(direction: Direction, dtype: DType, out_dtype: DTypeLike | None)
     return chosen
 
 
-def check_sum_range(problem: Problem) -> None:
-    """Refuse integer sums that could wrap."""
+def check_reach(tensor: Tensor) -> None:
+    if (reach := max(tensor.size, tensor.span.stop)) > _MAX_ELEMENTS:
+        raise ShapeError(f"{tensor.buffer} reaches over {reach} elements. The limit is 2**56.")
+
+
+def check_ranges(problem: Problem) -> None:
+    """Refuse positions and integer sums that could wrap."""
+    for tensor in problem.x, problem.w, problem.y:
+        check_reach(tensor)
     if sum_type(problem.dtype) == INT32 and problem.terms > MAX_INT8_TERMS:
         raise ShapeError(
             f"Each sum has {problem.terms} int8 products, which could overflow int32. The limit is {MAX_INT8_TERMS}."
@@ -249,7 +257,7 @@ def describe(
         allow_tf32=bool(allow_tf32) and operands == FLOAT32,
         rank=len(axes),
     )
-    check_sum_range(problem)
+    check_ranges(problem)
     return problem
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from faltung.errors import ShapeError
-from faltung.problem.describe import MAX_EXTENT, check_sum_range, element_type, result_type, whole_number
+from faltung.problem.describe import MAX_EXTENT, check_ranges, element_type, result_type, whole_number
 from faltung.problem.dtypes import FLOAT32
 from faltung.problem.problem import FORWARD, Problem
 from faltung.problem.tensor import Tensor
@@ -45,5 +45,5 @@ def describe_matmul(
         allow_tf32=bool(allow_tf32) and operands == FLOAT32,
         rank=1,
     )
-    check_sum_range(problem)
+    check_ranges(problem)
     return problem
