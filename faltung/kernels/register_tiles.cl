@@ -63,13 +63,13 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
     if (rows <= 0) return;
 
     // Runs that fill up the last tile read the last true one again, and have totals of their own.
-    int offsets[MOST_RUNS + SLOTS], slots[MOST_RUNS + SLOTS], runs = 0;
-    for (int h = 0; h < rows; h++)
-        for (int w = 0; w < row_runs * RUN; w += RUN, runs++) {
-            offsets[runs] = h * STEP_H * ROW_PITCH + w * STEP_W * COLUMN_PITCH;
-            slots[runs] = STORES_DIRECTLY ? DISTANCE(OUT, 0, 0, 0, 0, h * PHASES_H, w * PHASES_W) : (h * RESULT_ROW + w * PHASES_W) * TILE_K;
-        }
-    for (int i = runs; i < runs + SLOTS; i++) offsets[i] = offsets[runs - 1], slots[i] = STORES_DIRECTLY ? slots[runs - 1] : TILE_H * RESULT_ROW * TILE_K;
+    const int runs = rows * row_runs;
+    int offsets[MOST_RUNS + SLOTS], slots[MOST_RUNS + SLOTS];
+    for (int i = 0, h = 0, w = 0; i < runs + SLOTS; i++) {
+        offsets[i] = h * STEP_H * ROW_PITCH + w * STEP_W * COLUMN_PITCH;
+        slots[i] = STORES_DIRECTLY ? DISTANCE(OUT, 0, 0, 0, 0, h * PHASES_H, w * PHASES_W) : (i < runs ? h * RESULT_ROW + w * PHASES_W : TILE_H * RESULT_ROW) * TILE_K;
+        if (i + 1 < runs && (w += RUN) == row_runs * RUN) w = 0, h++;
+    }
 
     // The next pass most likely starts here.
 #define NEXT_PATCH                                                                                       \

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 from edges import EDGES, layouts_of
 from nvidia_gpus.emulator import Emulated
-from support import STYLES, problems
+from support import STYLES, problems, run_plan
 
 from faltung.problem.command import driver_command
 from faltung.reference.guards import stray_accesses
 from faltung.reference.trial import Trial
 from faltung.runtime import Executable
-from faltung.solvers import Choice, all_solvers, workspace_refusal
+from faltung.solvers import Choice, all_solvers, solver_named, workspace_refusal
 
 TYPES = {"": "float32", "fp16": "float16", "bfp16": "bfloat16", "int8": "int8", "fp64": "float64"}
 EMULATED_MS = 0.15  # which the emulator takes several seconds over
@@ -80,3 +80,19 @@ def test_solver_matches_both_references(solver, problem, style, device, request)
     assert stray_accesses(trial, executable) == [], rerun
     if draw.random() < 0.2:
         assert (verdict := trial.against_device_reference()).passed, f"{rerun}: {verdict}"
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "command",
+    [
+        "conv -n 2 -c 24 -H 3 -W 3 -k 51 -g 3 -F 1",
+        "convbfp16 -n 2 -c 17 -H 1 -W 1 -k 1 -y 1 -x 1 -v 2 -F 2 --bias_type float32",
+        "convfp64 -n 2 -c 64 -H 1 -W 1 -k 64 -y 1 -x 1 -F 1 --scale_type float64",
+    ],
+)
+def test_a_register_tile_of_one_pixel_is_right(command, device):
+    """Its number of runs is a constant, which sends a compiler down other paths."""
+    (problem,), solver = problems(command), solver_named("register_tiles")
+    trial, _ = run_plan(problem, Choice.best_guess(solver, problem, device.info).plan(problem, device.info), device)
+    assert (verdict := trial.against_cpu_reference()).passed, verdict
