@@ -97,7 +97,8 @@ class Tile:
             _room(problem, self.device),
             problem.w,
         )
-        is_flat = w.is_even((WIDTH, HEIGHT, CHANNEL)) and problem.filter_height * problem.filter_width > 1
+        is_flat = all(tensor.is_even((WIDTH, HEIGHT, CHANNEL)) for tensor in (w, *problem.epilogue.tensors.values()))
+        is_flat &= problem.filter_height * problem.filter_width > 1
         defines |= dict(
             VECTORS=self.config.vectors,
             MEMBER_WIDTH=self.members,

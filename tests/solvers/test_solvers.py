@@ -96,3 +96,11 @@ def test_a_register_tile_of_one_pixel_is_right(command, device):
     (problem,), solver = problems(command), solver_named("register_tiles")
     trial, _ = run_plan(problem, Choice.best_guess(solver, problem, device.info).plan(problem, device.info), device)
     assert (verdict := trial.against_cpu_reference()).passed, verdict
+
+
+def test_a_weight_gradients_residual_may_lie_otherwise_than_the_result(device):
+    flipped = "--residual_type float32 --residual_strides 0,45,-9,0,3,1,36"
+    (problem,) = problems(f"conv -n 2 -c 5 -H 6 -W 6 -k 17 -F 4 {flipped}")
+    for solver in (solver for solver in all_solvers() if not solver.refusals(problem, device.info)):
+        trial, _ = run_plan(problem, Choice.best_guess(solver, problem, device.info).plan(problem, device.info), device)
+        assert (verdict := trial.against_cpu_reference()).passed, f"{solver}: {verdict}"
