@@ -131,6 +131,10 @@ class Problem:
         residual = self.epilogue.residual
         return self.x.nbytes + self.w.nbytes + self.y.nbytes + (residual.nbytes if residual else 0)
 
+    def writes_evenly(self, axes: tuple[int, ...]) -> bool:
+        """Whether the result and each of the epilogue's tensors keep one step over these axes, fastest first."""
+        return all(tensor.is_even(axes) for tensor in (self.result, *self.epilogue.tensors.values()))
+
     def with_result(self, result: Tensor, epilogue: Epilogue) -> "Problem":
         x, w, y = (result if self.direction is d else tensor for d, tensor in self._by_direction)
         return replace(self, x=x, w=w, y=y, epilogue=epilogue)

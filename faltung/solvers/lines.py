@@ -77,8 +77,7 @@ def transform_filters(
     length, step, _ = w.run(TAPS)
     has_taps_last = taps > 1 and length == taps and abs(step) == 1
     if back:
-        is_flat = all(tensor.is_even((*TAPS, CHANNEL)) for tensor in (w, *problem.epilogue.tensors.values()))
-        has_taps_last = w.shape[WIDTH] > 1 and is_flat and step > 0
+        has_taps_last = w.shape[WIDTH] > 1 and problem.writes_evenly((*TAPS, CHANNEL)) and step > 0
     fitting = max(min(_CACHE_BYTES, device.local_bytes) // (taps * lanes * points.dtype.itemsize), 1)
     pitch = min(w.shape[CHANNEL], fitting if fitting < lanes else fitting // lanes * lanes)
     defines = _matrices(axes, "filters", back, problem) | dict(zip("TRS", w.spatial, strict=True))

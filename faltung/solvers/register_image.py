@@ -108,10 +108,9 @@ class Tile:
         defines["TERM_LOOP"] = '_Pragma("unroll 3")' if self.pitch % 3 == 0 else '_Pragma("unroll 2")'
         defines["WEIGHTS_AHEAD"] = problem.w.size > 2**20
         defines["NEAR_GROUPS"] = abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
-        written = (problem.result, *problem.epilogue.tensors.values())
         joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
         sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])
-        sizes["JOINS_ROWS"] = 2 * (joins and all(tensor.is_even((WIDTH, HEIGHT)) for tensor in written))
+        sizes["JOINS_ROWS"] = 2 * (joins and problem.writes_evenly((WIDTH, HEIGHT)))
         reads, most = {"IMAGE": image, "WEIGHTS": packed}, packed.span.stop + self.k * packed.size
         return line_launch("register_tiles", problem, self.device, reads, self.jobs, defines, sizes, most)
 

@@ -34,9 +34,8 @@ def _member_width(problem: Problem, device: DeviceInfo) -> int:
     """The channels of each group, if a vector can hold several whole groups, and else 0."""
     lanes, (groups, filters, channels) = lanes_of(problem, device), problem.w.shape[:3]
     is_whole = filters == channels < lanes and lanes % channels == 0 and groups * channels % lanes == 0
-    written = (problem.w, *problem.epilogue.tensors.values()) if problem.direction is BACKWARD_WEIGHTS else ()
-    is_even = can_merge_groups(problem) and all(tensor.is_even((ITEM, GROUP)) for tensor in written)
-    return channels * (is_whole and is_even and problem.dtype.itemsize < 8)
+    is_even = problem.direction is not BACKWARD_WEIGHTS or problem.writes_evenly((ITEM, GROUP))
+    return channels * (is_whole and is_even and can_merge_groups(problem) and problem.dtype.itemsize < 8)
 
 
 def _side_by_side(w: Tensor, lanes: int) -> Tensor:

@@ -97,8 +97,7 @@ class Tile:
             _room(problem, self.device),
             problem.w,
         )
-        is_flat = all(tensor.is_even((WIDTH, HEIGHT, CHANNEL)) for tensor in (w, *problem.epilogue.tensors.values()))
-        is_flat &= problem.filter_height * problem.filter_width > 1
+        is_flat = problem.writes_evenly((WIDTH, HEIGHT, CHANNEL)) and problem.filter_height * problem.filter_width > 1
         defines |= dict(
             VECTORS=self.config.vectors,
             MEMBER_WIDTH=self.members,
