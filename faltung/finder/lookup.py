@@ -58,12 +58,13 @@ def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver]) -> I
     def estimate_ms(choice: Choice) -> float:
         return choice.estimate_ms(problem, device)
 
-    choices = [Choice.best_guess(solver, problem, device) for solver in allowed]
-    choices.sort(key=lambda choice: (choice.solver.is_last_resort, estimate_ms(choice)))
     if len(_in_use()) > _MAX_LAYERS:
         _in_use().clear()
     used = _in_use().setdefault((device, perfdb.layer_of(perfdb.problem_key(ranking.problem))), [])
-    known = [c for c in used if c.solver in allowed and c.config in c.solver.space_for(problem, device)]
+    choices = [Choice.best_guess(solver, problem, device) for solver in allowed]
+    choices.sort(key=lambda c: (c.solver.is_last_resort, c.solver.compiles_each_size and len(used) > 1, estimate_ms(c)))
+    reusable = [c for c in used if c.solver in allowed and not c.solver.compiles_each_size]
+    known = [c for c in reusable if c.config in c.solver.space_for(problem, device)]
     if known:
         closest = min(known, key=estimate_ms)
         if estimate_ms(closest) < estimate_ms(choices[0]) * (_WORTH_COMPILING if len(used) < _FEW else _WORTH_MORE):
@@ -71,7 +72,7 @@ def _estimated(ranking: Ranking, device: DeviceInfo, allowed: list[Solver]) -> I
     is_first = True
     for choice in choices:
         if (workspace_bytes := _within_workspace(choice, ranking, device)) is not None:
-            if is_first and choice not in used and not choice.solver.is_last_resort:
+            if is_first and choice not in reusable and not choice.solver.is_last_resort:
                 used.append(choice)
             is_first = False
             yield Solution(choice, estimate_ms(choice), workspace_bytes, "estimate")

@@ -46,5 +46,14 @@ DEFINE_WIDE_ACCESS(float)
 DEFINE_WIDE_ACCESS(double)
 #endif
 
+// Asks for the line of memory at an address, in the second cache.
+#if HAS_PTX
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" : : "l"((ulong)(address)))
+#elif PREFETCHES
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#else
+#define PREFETCH(address)
+#endif
+
 #define LOAD_ALIGNED(type, n, p) JOIN3(load_, STORED(type), JOIN(_, n))(p)
 #define STORE_ALIGNED(type, n, v, p) JOIN3(store_, STORED(type), JOIN(_, n))(v, p)

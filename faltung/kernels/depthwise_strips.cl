@@ -1,13 +1,13 @@
-// Depthwise convolution with the channels last and a small filter, on a GPU. The whole filter stays in registers.
+// Depthwise convolution with a small filter, on a GPU. The whole filter stays in registers.
 //
 // Tile   A work-item owns OUT_LANES channels of a strip: ITEM_W pixels wide, and SEGMENT high. ACROSS neighbours take
 //        neighbouring channels and form a worker. Each of a work-group's WORKERS takes every ALL_WORKERS-th strip.
+//        With the channels first, ALONG_ROWS, neighbours are the workers instead.
 // Flow   A step takes the next STEP_H rows of the image, which were requested AHEAD steps before. They meet LAGS rows of
 //        pixels, the newest first. Forward, the oldest of those is then complete.
 #include "windows.h"
 
 #define LANES OUT_LANES
-#define WORKERS (GROUP_SIZE / ACROSS)
 #define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
 #define LAGS ((SPAN_H - 1) / STEP_H + 1)
 #define PLANES CEIL_DIV(T, SKIP_D)  // the most taps in depth that reach one phase
@@ -16,6 +16,12 @@
 typedef RUN_TYPE run_t;  // whole words, since a compiler takes narrow elements apart at once, and so waits for them
 typedef struct { index_t g, n; int d, p, q, rows; Window deep; } Strip;
 typedef struct { run_t image[PLANES][STEP_H][COLUMNS], features[ITEM_W]; } Request;
+
+// A work-item's place among its worker's channels, and that worker. Spare ones have none of either.
+#define PLACE_OF(member, worker) (ALONG_ROWS ? (member) * WORKERS + (worker) : (worker) * ACROSS + (member))
+#define OWN_MEMBER ((int)(ALONG_ROWS ? get_local_id(0) / WORKERS : get_local_id(0) % ACROSS))
+#define OWN_WORKER ((int)(ALONG_ROWS ? get_local_id(0) % WORKERS : get_local_id(0) / ACROSS))
+#define IS_SPARE (get_local_id(0) >= ACROSS * WORKERS)
 
 INLINE Strip strip_at(index_t g, index_t number, const Sizes sizes) {
     const int q = digit(&number, CEIL_DIV(Q, ITEM_W)) * ITEM_W, p = digit(&number, CEIL_DIV(P, SEGMENT)) * SEGMENT;
@@ -76,10 +82,10 @@ KERNEL depthwise_strips(global const operand_t *restrict image, global const ope
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    const int channel = get_local_id(0) % ACROSS * LANES, worker = get_local_id(0) / ACROSS;
-    if (first_g + channel >= G || worker >= WORKERS) return;
+    const int channel = OWN_MEMBER * LANES;
+    if (first_g + channel >= G || IS_SPARE) return;
     const Channels channels = channels_at(EPILOGUE_ARGUMENTS, site_at(sizes, first_g + channel, 0, 0, 0, 0, 0), NEXT_CHANNEL, LANES);
-    ROLLED for (index_t number = rest * WORKERS + worker; number < STRIPS; number += ALL_WORKERS) {
+    ROLLED for (index_t number = rest * WORKERS + OWN_WORKER; number < STRIPS; number += ALL_WORKERS) {
         const Strip strip = strip_at(first_g + channel, number, sizes);
         sums_t taps[PLANES][R][S], sums[LAGS][PHASES_H][ITEM_W * PHASES_W] = {0};
         EACH(t, PLANES) EACH(r, R) EACH(s, S)
@@ -107,10 +113,9 @@ KERNEL depthwise_strips(global const operand_t *restrict image, global const ope
     local sums_t shares[S][GROUP_SIZE];
     index_t split = get_group_id(0);
     const index_t first_g = digit(&split, CEIL_DIV(G, ACROSS * LANES)) * ACROSS * LANES;
-    const index_t g = first_g + (int)get_local_id(0) % ACROSS * LANES;
-    const int worker = get_local_id(0) / ACROSS;
+    const index_t g = first_g + OWN_MEMBER * LANES;
     sums_t sums[T][R][S] = {0};
-    ROLLED for (index_t number = split * WORKERS + worker; number < (g < G && worker < WORKERS ? STRIPS : 0); number += ALL_WORKERS) {
+    ROLLED for (index_t number = split * WORKERS + OWN_WORKER; number < (g < G && !IS_SPARE ? STRIPS : 0); number += ALL_WORKERS) {
         const Strip strip = strip_at(g, number, sizes);
         sums_t gradients[LAGS][ITEM_W] = {0};
         EACH_STEP(step, strip, image, features) {
@@ -125,7 +130,7 @@ KERNEL depthwise_strips(global const operand_t *restrict image, global const ope
         barrier(CLK_LOCAL_MEM_FENCE);
         ROLLED for (int i = get_local_id(0); i < S * ACROSS; i += GROUP_SIZE) {
             sums_t total = 0;
-            for (int other = 0; other < WORKERS; other++) total += shares[i / ACROSS][other * ACROSS + i % ACROSS];
+            for (int other = 0; other < WORKERS; other++) total += shares[i / ACROSS][PLACE_OF(i % ACROSS, other)];
             Site site = site_at(sizes, first_g + i % ACROSS * LANES, 0, 0, t, r, i / ACROSS);
             site.out += split * SPLIT_STRIDE;
             if (first_g + i % ACROSS * LANES < G) store_result(EPILOGUE_ARGUMENTS, site, NEXT_CHANNEL, LANES, total);

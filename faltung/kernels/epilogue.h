@@ -21,6 +21,7 @@ typedef VECTOR(STORED(OUT_TYPE), OUT_LANES) results_t;
 
 // A position in the result and in each of the epilogue's tensors, or the distance between two.
 typedef struct { index_t out, scale, bias, residual; } Site;
+#define ORIGIN ((Site){0, 0, 0, 0})
 
 INLINE Site site_at(const Sizes sizes, index_t g, index_t n, index_t c, index_t d, index_t h, index_t w) {
     Site site = {DISTANCE(OUT, g, n, c, d, h, w), 0, 0, 0};
@@ -44,6 +45,22 @@ INLINE Site site_add(Site a, Site b) {
 #define REALS(value) ((reals_t)(REAL)(value))
 #if FAST_SIGMOID  // NVIDIA's approximations are off by a few parts in 2**24, which a 16-bit result does not show
 INLINE reals_t sigmoid_of(reals_t v) {
+#if SIGMOID_VARIANT
+    float lanes[OUT_LANES];
+    VSTORE(OUT_LANES, v * -M_LOG2E_F, lanes);
+    EACH(i, OUT_LANES) {
+        float t;
+        if (i % SIGMOID_VARIANT == SIGMOID_VARIANT - 1 && SIGMOID_VARIANT < 8) {
+            asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(lanes[i]));
+            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(1 + t));
+        } else {
+            asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(-fabs(lanes[i])));
+            const float guess = fma(fma(t, 0.32323232f, -0.80808081f), t, 0.98989899f), error = fma(-t, guess, 1 - guess);
+            lanes[i] = fma(guess, fma(error, error, error), guess) * (lanes[i] > 0 ? t : 1);
+        }
+    }
+    return VLOAD(OUT_LANES, lanes);
+#else
     float lanes[OUT_LANES];
     VSTORE(OUT_LANES, v * -M_LOG2E_F, lanes);
     UNROLL for (int i = 0; i < OUT_LANES; i++) {
@@ -51,6 +68,7 @@ INLINE reals_t sigmoid_of(reals_t v) {
         asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(1 + lanes[i]));
     }
     return VLOAD(OUT_LANES, lanes);
+#endif
 }
 #else
 #define sigmoid_of(v) (REALS(1) / (REALS(1) + exp(-(v))))
@@ -106,20 +124,38 @@ INLINE Channels channels_at(EPILOGUE_PARAMETERS, Site site, Site step, index_t c
     return channels;
 }
 
-INLINE reals_t as_reals(sums_t sums) {
-#if WIDENS_BY_BITS  // an int in the low word of 2**52 is exact, and converting one is four times slower than adding
-    const VECTOR(ulong, OUT_LANES) bits = CONVERT(ulong, OUT_LANES)(REINTERPRET(uint, OUT_LANES)(sums) ^ 0x80000000u);
-    return REINTERPRET(double, OUT_LANES)(bits | 0x4330000000000000ul) - (0x1p52 + 0x1p31);
+#if ROUNDS_BY_ADDING
+#if HAS_PTX
+INLINE uint pack_bytes(int2 pair, uint later) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(later) : "r"(pair.y), "r"(pair.x));
+    return later;
+}
+#endif
+
+// Faster than converting: the low word of v + 1.5 * 2**52 is the nearest integer, and the high word of a large v is
+// large too, with its sign. NaN gives 0.
+INLINE results_t rounded(reals_t v) {
+    const VECTOR(long, OUT_LANES) small = REINTERPRET(long, OUT_LANES)(v + 0x1.8p52), large = REINTERPRET(long, OUT_LANES)(v) >> 32;
+    const VECTOR(int, OUT_LANES) whole = CONVERT(int, OUT_LANES)(fabs(v) < 0x1p30 ? small : fabs(v) >= 0x1p30 ? large : (VECTOR(long, OUT_LANES))0);
+#if HAS_PTX && OUT_LANES == 2
+    return as_char4(pack_bytes(whole, 0)).lo;
+#elif HAS_PTX && OUT_LANES == 4
+    return as_char4(pack_bytes(whole.lo, pack_bytes(whole.hi, 0)));
+#elif HAS_PTX && OUT_LANES == 8
+    return as_char8((uint2)(pack_bytes(whole.s01, pack_bytes(whole.s23, 0)), pack_bytes(whole.s45, pack_bytes(whole.s67, 0))));
 #else
-    return CONVERT(REAL, OUT_LANES)(sums);
+    return NARROW(int8, OUT_LANES, whole);
 #endif
 }
+#else
+#define rounded(v) NARROW(OUT_TYPE, OUT_LANES, v)
+#endif
 
 // The results for the first `count` of the sums, which belong at `site`, `site + step`, and so on.
 INLINE results_t results_of(EPILOGUE_PARAMETERS, Channels channels, Site site, Site step, index_t count, sums_t sums) {
     if (OUT_ALIGNED) count = OUT_LANES;
 #if HAS_EPILOGUE
-    reals_t v = as_reals(sums);
+    reals_t v = CONVERT(REAL, OUT_LANES)(sums);
 #ifdef ALPHA
     v *= ALPHA;
 #endif
@@ -132,7 +168,7 @@ INLINE results_t results_of(EPILOGUE_PARAMETERS, Channels channels, Site site, S
 #ifdef RESIDUAL_TYPE
     v += FUSED(RESIDUAL, residual) * BETA;
 #endif
-    return NARROW(OUT_TYPE, OUT_LANES, ACTIVATION(v));
+    return rounded(ACTIVATION(v));
 #else
     return NARROW(OUT_TYPE, OUT_LANES, sums);
 #endif

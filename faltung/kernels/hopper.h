@@ -5,13 +5,17 @@
 #include "warps.h"
 
 #define SM_90A(text) "/*@" text "@*/"
+#ifndef SLICE_TERMS
+#define SLICE_TERMS 64
+#endif
 #define TEXT_OF(value) #value
 #define TEXT(value) TEXT_OF(value)
 
 #define WARPGROUP 128
 #define MAP_BYTES 128
-#define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles: LINE elements
-#define BLOCK_BYTES (64 * LINE_BYTES)
+#define LINE_BYTES 128  // of a box in local memory, within which the copy engine swizzles
+#define SLICE_BYTES (SLICE_TERMS * (int)sizeof(STORED(OPERAND_TYPE)))  // a line or half a one, which then takes its place
+#define BLOCK_BYTES (64 * SLICE_BYTES)
 
 #define RELEASE_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " TEXT(count) ";"))
 #define CLAIM_REGISTERS(count) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " TEXT(count) ";"))
@@ -78,18 +82,18 @@ INLINE void copy_patches(Copy copy, int rank, int n, int channel, int3 at, int3 
                      : "memory");
 }
 
-// Describes an operand to wgmma: matrices of 8 rows by 16 bytes, or if `swizzled` by 128, and the two distances between them.
-INLINE ulong descriptor_of(uint address, uint leading, uint stride, bool swizzled) {
-    return (address & 0x3ffff) / 16 | (ulong)(leading / 16) << 16 | (ulong)(stride / 16) << 32 | (ulong)swizzled << 62;
+// Describes an operand to wgmma: matrices of 8 rows by 16 bytes, or by a `swizzled` 64 or 128, and the two distances between them.
+INLINE ulong descriptor_of(uint address, uint leading, uint stride, uint swizzled) {
+    return (address & 0x3ffff) / 16 | (ulong)(leading / 16) << 16 | (ulong)(stride / 16) << 32 | (ulong)(swizzled ? LINE_BYTES / swizzled : 0) << 62;
 }
 
-// One `quarter` of a slice, from row or column `first` on. Its lines run along the depth, or else across it in blocks of 64.
-INLINE ulong operand_at(uint address, bool along_depth, int first, int quarter) {
-    const uint skipped_bytes = first * LINE_BYTES + quarter * (along_depth ? 32 : 16 * LINE_BYTES);
-    return descriptor_of(address, along_depth ? 16 : BLOCK_BYTES, 8 * LINE_BYTES, true) + skipped_bytes / 16;
+// One `part` of 32 bytes of a slice, from row or column `first` on. Its lines run along the depth, or else across it in blocks of 64.
+INLINE ulong operand_at(uint address, bool along_depth, int first, int part) {
+    const uint line = along_depth ? SLICE_BYTES : LINE_BYTES, skipped_bytes = first * SLICE_BYTES + part * (along_depth ? 32 : 16 * LINE_BYTES);
+    return descriptor_of(address, along_depth ? 16 : BLOCK_BYTES, 8 * line, line) + skipped_bytes / 16;
 }
 
-// sums += a * b, for 64 rows, a quarter of a line's terms and WGMMA_COLUMNS columns. The host writes the operand lists.
+// sums += a * b, for 64 rows, 32 bytes of terms and WGMMA_COLUMNS columns. The host writes the operand lists.
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1}, at sums[4 * j + ...].
 #define FLOAT_WGMMA(type, a_along_depth, b_along_depth) \
     "k16.f32." type "." type " " WGMMA_REGISTERS ", 1, 1, 1, 1 - " TEXT(a_along_depth) ", 1 - " TEXT(b_along_depth)

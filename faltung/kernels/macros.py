@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from faltung.kernels import read
 from faltung.plans import DeviceInfo, Launch, TensorMaps
-from faltung.problem import FLOAT64, DType, Problem, Tensor
+from faltung.problem import FLOAT64, INT8, DType, Problem, Tensor
 from faltung.problem.dtypes import is_integer, sum_type
 
 # Tiles overhang their tensors, and kernels form the positions of elements that they then leave unread.
@@ -63,13 +63,14 @@ def launch(
     sizes: Mapping[str, int] | None = None,
     maps: TensorMaps | None = None,
     reach: int = 0,
+    compiled_in: Collection[str] = (),
     **options: Any,
 ) -> Launch:
     """The launch of a kernel that takes `reads`, any tensor maps, and EPILOGUE_PARAMETERS to write the result.
 
     A tensor read as X gets the macros X_TYPE, X_OFFSET and X_STRIDE_0 to X_STRIDE_5, one per axis.
     `file` names a source of this folder, or is OpenCL C itself. `reach` is the largest index that the kernel forms
-    beyond the positions in these tensors.
+    beyond the positions in these tensors. `compiled_in` names sizes that a layer keeps at every batch and image size.
     """
     epilogue = problem.epilogue
     fused = {name.upper(): tensor for name, tensor in epilogue.tensors.items()}
@@ -82,7 +83,7 @@ def launch(
         "SUM_TYPE": sum_type(problem.dtype).name,
         "HAS_PTX": has_ptx,
         "FAST_SIGMOID": has_ptx and problem.result.dtype.itemsize == 2 and real == "float",
-        "WIDENS_BY_BITS": has_ptx and is_integer(problem.dtype) and real == "double",
+        "ROUNDS_BY_ADDING": problem.result.dtype == INT8 and real == "double",
         "HAS_EPILOGUE": bool(epilogue.parts),
         "ACTIVATION": f"activation_{epilogue.activation}",
     }
@@ -98,6 +99,8 @@ def launch(
     for name, tensor in fused.items():
         walked = problem.result.order[::-1]
         all_defines[f"{name}_VECTOR"] = next((lanes for lanes in (8, 4, 2) if tensor.is_aligned(walked, lanes)), 1)
+    all_sizes |= sizes or {}
+    all_defines |= {name: f"((index_t){all_sizes.pop(name)})" for name in compiled_in if name in all_sizes}
     written = (problem.result, epilogue.scale, epilogue.bias, epilogue.residual)
     return Launch(
         kernel,
@@ -110,7 +113,7 @@ def launch(
         groups,
         group_size,
         {**all_defines, **(defines or {})},
-        {**all_sizes, **(sizes or {})},
+        all_sizes,
         **options,
     )
 
@@ -168,7 +171,6 @@ def wgmma_operands(columns: int, dtype: DType, a_in_registers: bool = False) -> 
     sums, a = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, last)))
     return {
         "WGMMA_COLUMNS": columns,
-        "LINE": 128 // dtype.itemsize,
         "WGMMA_REGISTERS": f'"{{{sums}}}, {f"{{{a}}}" if a_in_registers else a}, %{last}"',
         "WGMMA_SUMS(sums)": ", ".join(f'"+{constraint}"((sums)[{i}])' for i in range(count)),
     }

@@ -49,7 +49,7 @@ INLINE void stage_weights(local uchar *filters, global const ushort *weights, in
 INLINE Columns columns_at(uint filters, uint offset) {
     Columns columns;
 #if WITH_WGMMA
-    columns.descriptor = descriptor_of(filters, 128, 256, false) + offset / 16;
+    columns.descriptor = descriptor_of(filters, 128, 256, 0) + offset / 16;
 #else
     EACH(n, CEIL_DIV(BLOCKS_N, 2)) columns.pairs[n] = load_plain(filters + offset + 512 * n + get_local_id(0) % (BLOCKS_N > 1 ? 32 : 16) * 16);
 #endif

@@ -25,7 +25,7 @@ INLINE Columns columns_at(uint features, Spot spot, uint pixel, uint channel) {
     Columns columns;
 #if WITH_WGMMA
     const uint near = byte_in_patch(SHAPE(FEATURES), 0, 0, pixel, channel), far = byte_in_patch(SHAPE(FEATURES), 0, 0, pixel + RUN_W, channel);
-    columns.descriptor = descriptor_of(features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, 0) + near, 0, far - near, true);
+    columns.descriptor = descriptor_of(features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h, spot.w, 0) + near, 0, far - near, LINE_BYTES);
 #else
     EACH(n, CEIL_DIV(BLOCKS_N, 2))
         columns.pairs[n] = load_transposed(features + byte_in_patch(SHAPE(FEATURES), spot.d, spot.h + lane % 8, spot.w + pixel + lane / 8 % 2 * RUN_W,

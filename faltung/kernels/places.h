@@ -54,3 +54,4 @@ INLINE Place depth_place(const Sizes sizes, Job job, bool of_a, index_t i) {
 #define WITHIN_BORDER(n, axis, i) (BORDER_##axis ? BELOW(n, i, axis) : (VECTOR(int, n))-1)
 #define IS_INSIDE(n, bordered, d, h, w) \
     ((bordered) ? BELOW(n, w, W) & WITHIN_BORDER(n, H, h) & WITHIN_BORDER(n, D, d) : (w) >= 0)
+#define IS_READ(operand, outer, depth) IS_INSIDE(1, operand.bordered, outer.d + depth.d, outer.h + depth.h, outer.w + depth.w)

@@ -3,6 +3,7 @@
 // Tile   A work-group owns TILE_ROWS x TILE_COLUMNS sums, and a warp WARP_ROWS x WARP_COLUMNS of them.
 // Flow   global -(copies of 16 bytes)-> a ring of STAGES slices of 64 bytes of terms -(ldmatrix, mma)-> registers.
 // Slices keep the operand's fastest axis. Their chunks of 16 bytes are swizzled, so that a matrix meets every bank once.
+//        Where a tap has several WHOLE_SLICES, addresses and borders are worked out once for all of them.
 //
 // Invariants
 //   - Copies yield 0 outside a tensor, so the main loop has no edge cases.
@@ -18,7 +19,7 @@
 #define MOST_TURNS (4 * (TILE_ROWS > TILE_COLUMNS ? TILE_ROWS : TILE_COLUMNS) / GROUP_SIZE)
 
 // All but the data is known at compile time.
-typedef struct { global const operand_t *data; bool is_a, along_depth, bordered; uint tile; } Operand;
+typedef struct { global const operand_t *data; bool is_a, along_depth, bordered; uint tile; index_t channel_stride; } Operand;
 
 INLINE uint byte_in_slice(Operand operand, uint outer, uint term) {
     if (operand.along_depth) return outer * 64 + (term / CHUNK ^ outer / 2 % 4) * 16;
@@ -37,12 +38,22 @@ INLINE uint own_outer(Operand operand, uint turn) {
 }
 #define EACH_TURN(turn, operand) EACH(turn, 4 * operand.tile / GROUP_SIZE)
 
-INLINE void start_slice(local uchar *slice, Operand operand, const Place *outer, Job job, index_t first, const Sizes sizes) {
+typedef struct { Place outer[MOST_TURNS]; global const operand_t *from[MOST_TURNS]; bool inside[MOST_TURNS]; } Copies;
+
+INLINE void aim(Copies *copies, Operand operand, Job job, index_t first, const Sizes sizes) {
     const Place depth = depth_place(sizes, job, operand.is_a, first + (int)own_term(operand));
-    EACH_TURN(turn, operand)
-        start_copy(slice + byte_in_slice(operand, own_outer(operand, turn), own_term(operand)),
-                   operand.data + (outer[turn].position + depth.position), 16,
-                   IS_INSIDE(1, operand.bordered, outer[turn].d + depth.d, outer[turn].h + depth.h, outer[turn].w + depth.w));
+    EACH_TURN(turn, operand) {
+        copies->from[turn] = operand.data + (copies->outer[turn].position + depth.position);
+        copies->inside[turn] = IS_READ(operand, copies->outer[turn], depth);
+    }
+}
+
+// Leaves the copies aimed at the same tap's next slice.
+INLINE void start_slice(local uchar *slice, Operand operand, Copies *copies) {
+    EACH_TURN(turn, operand) {
+        start_copy(slice + byte_in_slice(operand, own_outer(operand, turn), own_term(operand)), copies->from[turn], 16, copies->inside[turn]);
+        copies->from[turn] += TILE_DEPTH * operand.channel_stride;
+    }
 }
 
 // 16 rows or columns by half a slice. The matrices of A go down first, and those of B along the depth.
@@ -55,20 +66,26 @@ INLINE uint4 load_fragment(uint slice, Operand operand, uint first, uint second_
 
 KERNEL product_mma(global const operand_t *restrict a, global const operand_t *restrict b, EPILOGUE_PARAMETERS) {
     local uchar ring[STAGES * STAGE_BYTES] __attribute__((aligned(128)));
-    const Operand left = {a, true, A_ALONG_DEPTH, A_BORDERED, TILE_ROWS}, right = {b, false, B_ALONG_DEPTH, B_BORDERED, TILE_COLUMNS};
+    const Operand left = {a, true, A_ALONG_DEPTH, A_BORDERED, TILE_ROWS, A_STRIDE_2};
+    const Operand right = {b, false, B_ALONG_DEPTH, B_BORDERED, TILE_COLUMNS, B_STRIDE_2};
     const uint warp = get_local_id(0) / 32, across = TILE_COLUMNS / WARP_COLUMNS;
     const uint row = warp / across * WARP_ROWS, column = warp % across * WARP_COLUMNS;
     const Job job = job_at(sizes, get_group_id(0));
-    Place rows[MOST_TURNS], columns[MOST_TURNS];
-    EACH_TURN(turn, left) rows[turn] = outer_place(sizes, job, true, own_outer(left, turn), A_ALONG_DEPTH ? 1 : CHUNK);
-    EACH_TURN(turn, right) columns[turn] = outer_place(sizes, job, false, own_outer(right, turn), B_ALONG_DEPTH ? 1 : CHUNK);
-
+    Copies rows, columns;
+    EACH_TURN(turn, left) rows.outer[turn] = outer_place(sizes, job, true, own_outer(left, turn), A_ALONG_DEPTH ? 1 : CHUNK);
+    EACH_TURN(turn, right) columns.outer[turn] = outer_place(sizes, job, false, own_outer(right, turn), B_ALONG_DEPTH ? 1 : CHUNK);
+    index_t aimed_until = job.first;
 #define START_STAGE(offset, first)                                                                       \
-    start_slice(ring + (offset), left, rows, job, first, sizes);                                         \
-    start_slice(ring + (offset) + A_BYTES, right, columns, job, first, sizes);                           \
+    if (!WHOLE_SLICES || first >= aimed_until) {                                                         \
+        aim(&rows, left, job, first, sizes), aim(&columns, right, job, first, sizes);                    \
+        aimed_until = ((first) / C_PADDED + 1) * C_PADDED;                                               \
+    }                                                                                                    \
+    start_slice(ring + (offset), left, &rows);                                                           \
+    start_slice(ring + (offset) + A_BYTES, right, &columns);                                             \
     COMMIT_COPIES()
     ROLLED for (int stage = 0; stage < STAGES - 1; stage++) { START_STAGE(stage * STAGE_BYTES, job.first + stage * TILE_DEPTH); }
 
+    ask_for_residual(job, job.row + row, job.column + column, EPILOGUE_ARGUMENTS);
     sum_t sums[ROW_BLOCKS][SUMS];
     EACH(i, ROW_BLOCKS) EACH(j, SUMS) sums[i][j] = 0;
     // Each half of a slice is loaded while the one before is multiplied.

@@ -2,7 +2,7 @@
 //
 // Tile   A work-group stays on its multiprocessor and takes jobs in turn. CONSUMERS warpgroups each own ROW_BLOCKS
 //        blocks of 64 rows by TILE_COLUMNS sums.
-// Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of LINE terms
+// Flow   global -(copy engine, driven by one thread of the last warpgroup)-> a ring of STAGES slices of SLICE_TERMS
 //        -(wgmma)-> registers -(shuffles, store_result)-> global. Copies run ahead into the next job.
 // Maps   image (c, w, h, d, n) in im2col mode; weights (c, tap, k, g) or (k, tap, c, g); features (k, pixel, plane, g).
 //        A 1x1 layer with its channels first has lines along rows instead: (w, channel, n, g).
@@ -18,8 +18,8 @@
 #include "hopper.h"
 #include "warp_results.h"
 
-#define A_BYTES (TILE_ROWS * LINE_BYTES)
-#define STAGE_BYTES (A_BYTES + TILE_COLUMNS * LINE_BYTES)
+#define A_BYTES (TILE_ROWS * SLICE_BYTES)
+#define STAGE_BYTES (A_BYTES + TILE_COLUMNS * SLICE_BYTES)
 #define PLANE_AT(turn) ((PLANES - (turn)) % PLANES)
 
 typedef struct { uint memory, stage, parity; } Ring;
@@ -59,17 +59,17 @@ INLINE void copy_rows(Copy copy, index_t pixel, index_t channel, Part part, cons
 
 // An operand whose lines run along the depth comes in one box, and another in one for each 64 rows or columns.
 #define COPY_OPERAND(name, copy, axis, start, tile, term, number)                                        \
-    UNROLL for (int i = 0; i < (tile); i += name##_ALONG_DEPTH ? (tile) : LINE) {                        \
+    UNROLL for (int i = 0; i < (tile); i += name##_ALONG_DEPTH ? (tile) : 64) {                          \
         Indices at;                                                                                      \
         at.axis = start + i, at.DEPTH = term, at.plane = number;                                         \
-        const Copy box = {copy.to + i * LINE_BYTES, copy.barrier, copy.map};                             \
+        const Copy box = {copy.to + i * SLICE_BYTES, copy.barrier, copy.map};                            \
         JOIN(copy_, name##_TENSOR)(box, name##_ALONG_DEPTH, at, job.part, sizes);                        \
     }
 
 INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
-        ROLLED for (index_t term = job.first; term < job.last; term += LINE)
+        ROLLED for (index_t term = job.first; term < job.last; term += SLICE_TERMS)
             ROLLED for (int turn = 0; turn < PLANES; turn++) {
                 const Copy a = {slice_of(ring), filled(ring, ring.stage), maps};
                 const Copy b = {a.to + A_BYTES, a.barrier, maps + MAP_BYTES};
@@ -90,9 +90,9 @@ INLINE void produce(Ring ring, global const uchar *maps, const Sizes sizes) {
 
 INLINE void add_product(sum_t sums[ROW_BLOCKS][SUMS], Ring of_a, Ring of_b, uint warpgroup) {
     const uint a = slice_of(of_a) + warpgroup * ROW_BLOCKS * BLOCK_BYTES, b = slice_of(of_b) + A_BYTES;
-    UNROLL for (int quarter = 0; quarter < 4; quarter++)
+    EACH(part, SLICE_BYTES / 32)
         EACH_INSTRUCTION(i, j)
-            WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, quarter), operand_at(b, B_ALONG_DEPTH, j, quarter),
+            WGMMA(sums[i] + j / 2, operand_at(a, A_ALONG_DEPTH, 64 * i, part), operand_at(b, B_ALONG_DEPTH, j, part),
                   A_ALONG_DEPTH, B_ALONG_DEPTH);
 }
 
@@ -127,7 +127,9 @@ INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint w
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
-        const int steps = CEIL_DIV(job.last - job.first, LINE);
+        const int steps = CEIL_DIV(job.last - job.first, SLICE_TERMS);
+        const index_t first_row = job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16;
+        ask_for_residual(job, first_row, job.column, EPILOGUE_ARGUMENTS);
         sum_t totals[ROW_BLOCKS][SUMS];
 #if FLUSH_STEPS
         EACH_SUM(i, j) totals[i][j] = 0;
@@ -139,7 +141,8 @@ INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
 #else
         multiply(totals, &ring, steps, warpgroup);
 #endif
-        store_tile(totals, job, job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16, job.column, EPILOGUE_ARGUMENTS);
+        // Where all jobs have the same columns, a compiler that knew it would load their biases once, and spill them.
+        store_tile(totals, job, first_row, HAS_EPILOGUE ? from_first_lane(job.column) : job.column, EPILOGUE_ARGUMENTS);
     }
 }
 

@@ -7,12 +7,6 @@
 #define STRIP (VECTORS * LANES)
 #define EACH_SUM(i, j, v) EACH(i, SLOTS) EACH(j, RUN) EACH(v, VECTORS)
 
-#if PREFETCHES
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
-#else
-#define PREFETCH(address)
-#endif
-
 // Lines of memory that the next pass will read: runs of `length` bytes, in two nested series. Each step asks for a share.
 typedef struct { size_t first; long pitch, outer_pitch; int length, count, outer_count, at, number, share; } Ahead;
 

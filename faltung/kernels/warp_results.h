@@ -1,4 +1,5 @@
 // How a warp stores its part of a product: ROW_BLOCKS blocks of 16 rows, ROW_BLOCK_PITCH apart, by WARP_COLUMNS columns.
+// Those are a multiple of 32, or else all that there are.
 //
 // Lane t holds rows t / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1} of a block, at sums[block][4 * j + ...].
 #include "product.h"
@@ -25,59 +26,107 @@ INLINE uint4 transposed_among_four(uint4 mine) {
     return (uint4)(words[0], words[1], words[2], words[3]);
 }
 
-// A thread's sums in 32 columns of one of its 2 * ROW_BLOCKS rows: four pairs, 8 columns apart.
-INLINE octet_t pairs_of(sum_t sums[ROW_BLOCKS][SUMS], int row, int column) {
-    const sum_t *s = sums[row / 2] + column / 2 + row % 2 * 2;
-    return (octet_t)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]);
+// A thread's sums in 8 columns of one of its 2 * ROW_BLOCKS rows, and in 32.
+INLINE VECTOR(sum_t, 2) pair_at(sum_t sums[ROW_BLOCKS][SUMS], int row, int column) {
+    if (column >= WARP_COLUMNS) return 0;
+    return (VECTOR(sum_t, 2))(sums[row / 2][column / 2 + row % 2 * 2], sums[row / 2][column / 2 + row % 2 * 2 + 1]);
 }
 
-#if OUT_LANES == 8
+INLINE octet_t pairs_of(sum_t sums[ROW_BLOCKS][SUMS], int row, int column) {
+    return (octet_t)(pair_at(sums, row, column), pair_at(sums, row, column + 8), pair_at(sums, row, column + 16), pair_at(sums, row, column + 24));
+}
 
-// Each thread stores runs of 8 columns.
-INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
-    const uint lane = get_local_id(0) % 32;
-    Target rows[2 * ROW_BLOCKS];
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * ROW_BLOCK_PITCH + i % 2 * 8 + lane / 4);
-    UNROLL for (int j = 0; j < WARP_COLUMNS; j += 32) {
-        const Target column = column_target(sizes, job, first_column + j + lane % 4 * 8);
-        Channels channels;
-        if (COLUMNS_ARE_CHANNELS && column.count)
-            channels = channels_at(EPILOGUE_ARGUMENTS, site_add(rows[0].site, column.site), COLUMN_STEP(job), 8);
-        UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-            const Site site = site_add(rows[i].site, column.site);
-            octet_t run = pairs_of(sums, i, j);
-#if ROUND_FIRST  // half the words to exchange
-            const uint4 words = transposed_among_four(as_uint4(NARROW(OUT_TYPE, 8, run)));
-            if (rows[i].count && column.count) ALIGNED(global, uint, 4, out + OUT_OFFSET + site.out) = words;
-#else
-            run.even = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.even)));
-            run.odd = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.odd)));
-            if (!rows[i].count || !column.count) continue;
-            if (!COLUMNS_ARE_CHANNELS) channels = channels_at(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), 8);
-            store_with(EPILOGUE_ARGUMENTS, channels, site, COLUMN_STEP(job), 8, run);
+typedef struct { Target at[2 * ROW_BLOCKS]; } Rows;
+
+INLINE Rows own_rows(Job job, index_t first_row, const Sizes sizes) {
+    Rows rows;
+    EACH(i, 2 * ROW_BLOCKS) rows.at[i] = row_target(sizes, job, first_row + i / 2 * ROW_BLOCK_PITCH + i % 2 * 8 + (int)get_local_id(0) % 32 / 4);
+    return rows;
+}
+
+// Before the products, so that the residual has come from memory when they end.
+INLINE void ask_for_residual(Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
+#ifdef RESIDUAL_TYPE
+    const Rows rows = own_rows(job, first_row, sizes);
+    UNROLL for (int j = 0; j < WARP_COLUMNS; j += 128) {
+        const int own = j + get_local_id(0) % 4 * 32;
+        const Target column = column_target(sizes, job, first_column + own);
+        EACH(i, 2 * ROW_BLOCKS)
+            if (own < WARP_COLUMNS && rows.at[i].count && column.count) PREFETCH(ELEMENT(RESIDUAL, residual, rows.at[i].site.residual + column.site.residual));
+    }
 #endif
+}
+
+// Loads for what lies past an edge go to the origin. With no branch around them, they can wait side by side.
+INLINE Site site_if(bool exists, Site site) {
+    return (Site){exists ? site.out : 0, exists ? site.scale : 0, exists ? site.bias : 0, exists ? site.residual : 0};
+}
+
+#if WORD_ROWS
+// The epilogue works on pairs, which leaves fewer words to exchange: each holds a pair from WORD_ROWS rows. Each thread
+// then stores runs of 8 columns.
+#define WORD_OF(pair) (JOIN(word_of_, WORD_ROWS)(pair))
+#define word_of_1 as_uint
+#define word_of_2 (uint)as_ushort
+
+INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
+    const int quarter = get_local_id(0) % 4;
+    const Rows rows = own_rows(job, first_row, sizes);
+    Channels of_rows[2 * ROW_BLOCKS], of_pair;
+    EACH(i, 2 * ROW_BLOCKS * !COLUMNS_ARE_CHANNELS) of_rows[i] = channels_at(EPILOGUE_ARGUMENTS, site_if(rows.at[i].count, rows.at[i].site), ORIGIN, 2);
+    UNROLL for (int j = 0; j < WARP_COLUMNS; j += 32) {
+        uint words[2 * ROW_BLOCKS / WORD_ROWS][4] = {0};
+        EACH(pair, WARP_COLUMNS < 32 ? WARP_COLUMNS / 8 : 4) {
+            const Target held = column_target(sizes, job, first_column + j + pair * 8 + quarter * 2);
+            if (COLUMNS_ARE_CHANNELS)
+                of_pair = channels_at(EPILOGUE_ARGUMENTS, site_add(rows.at[0].site, site_if(held.count, held.site)), COLUMN_STEP(job), 2);
+            EACH(i, 2 * ROW_BLOCKS) {
+                if (!COLUMNS_ARE_CHANNELS) of_pair = of_rows[i];
+                const uint word = WORD_OF(results_of(EPILOGUE_ARGUMENTS, of_pair, ORIGIN, ORIGIN, 2, pair_at(sums, i, j + 8 * pair)));
+                words[i / WORD_ROWS][pair] = i % WORD_ROWS ? words[i / WORD_ROWS][pair] | word << 16 : word;
+            }
+        }
+        const Target column = column_target(sizes, job, first_column + j + quarter * 8);
+        EACH(i, 2 * ROW_BLOCKS) {
+            uint *own = words[i / WORD_ROWS];
+            if (i % WORD_ROWS == 0) transpose_among_threads(own, 4, 1);
+            const uint4 run = {own[0], own[1], own[2], own[3]};
+            global STORED(OUT_TYPE) *first = out + OUT_OFFSET + (rows.at[i].site.out + column.site.out);
+            if (!rows.at[i].count || !column.count) continue;
+            if (WORD_ROWS == 1) store_words_4(run, first);
+            else store_words_2(i % 2 ? run.even >> 16 | run.odd & 0xffff0000u : run.even & 0xffffu | run.odd << 16, first);
         }
     }
 }
 
-#elif OUT_LANES == 2
-
-// Four threads store 8 columns, as they hold them.
+#elif OUT_LANES > 1
+// Threads exchange their sums, so that each has runs of 8 columns, or else keep their pairs.
 INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
-    const uint lane = get_local_id(0) % 32;
-    Target rows[2 * ROW_BLOCKS];
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) rows[i] = row_target(sizes, job, first_row + i / 2 * ROW_BLOCK_PITCH + i % 2 * 8 + lane / 4);
-    UNROLL for (int j = 0; j < WARP_COLUMNS; j += 8) {
-        const Target column = column_target(sizes, job, first_column + j + lane % 4 * 2);
-        UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++)
-            if (rows[i].count && column.count)
-                store_result(EPILOGUE_ARGUMENTS, site_add(rows[i].site, column.site), COLUMN_STEP(job), 2,
-                             (sums_t)(sums[i / 2][j / 2 + i % 2 * 2], sums[i / 2][j / 2 + i % 2 * 2 + 1]));
+    const Rows rows = own_rows(job, first_row, sizes);
+    UNROLL for (int j = 0; j < WARP_COLUMNS; j += 4 * OUT_LANES) {
+        const Target column = column_target(sizes, job, first_column + j + (int)get_local_id(0) % 4 * OUT_LANES);
+        Channels channels;
+        if (COLUMNS_ARE_CHANNELS)
+            channels = channels_at(EPILOGUE_ARGUMENTS, site_add(rows.at[0].site, site_if(column.count, column.site)), COLUMN_STEP(job), OUT_LANES);
+        EACH(i, 2 * ROW_BLOCKS) {
+            const bool exists = rows.at[i].count && column.count;
+            const Site site = site_if(exists, site_add(rows.at[i].site, column.site));
+#if OUT_LANES == 8
+            octet_t run = pairs_of(sums, i, j);
+            run.even = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.even)));
+            run.odd = REINTERPRET(sum_t, 4)(transposed_among_four(as_uint4(run.odd)));
+#else
+            const sums_t run = pair_at(sums, i, j);
+#endif
+            if (!COLUMNS_ARE_CHANNELS) channels = channels_at(EPILOGUE_ARGUMENTS, site, COLUMN_STEP(job), OUT_LANES);
+            const results_t results = results_of(EPILOGUE_ARGUMENTS, channels, site, COLUMN_STEP(job), OUT_LANES, run);
+            asm volatile("" : : "r"((uint)results.s0));  // or the compiler would move the loads into the branch
+            if (exists) STORE_ALIGNED(OUT_TYPE, OUT_LANES, results, out + OUT_OFFSET + site.out);
+        }
     }
 }
 
 #else
-
 // Each warp stores 32 columns of one row at a time.
 INLINE void store_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
     const uint lane = get_local_id(0) % 32, own_column = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;

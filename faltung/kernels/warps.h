@@ -2,11 +2,13 @@
 #include "types.h"
 
 // The same in all threads of a warp, in a way that the compiler can see.
-INLINE uint warp_index(void) {
-    uint index;
-    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(index) : "r"((uint)get_local_id(0) / 32));
-    return index;
+INLINE uint from_first_lane(uint value) {
+    uint first;
+    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(first) : "r"(value));
+    return first;
 }
+
+INLINE uint warp_index(void) { return from_first_lane(get_local_id(0) / 32); }
 
 INLINE uint from_lane_xor(uint value, uint mask) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(mask));

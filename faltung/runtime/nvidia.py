@@ -18,8 +18,9 @@ from faltung.runtime import cache
 MAP_BYTES = 128
 _OPEN, _CLOSE = b"/*@", b"@*/"
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType. Copies only move bits.
-_NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 3, 2, 0
-_MANNER = (_NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
+_NO_INTERLEAVE, _FILL_WITH_ZEROS = 0, 0
+# By the bytes of a line: CUtensorMapInterleave, Swizzle, L2promotion and FloatOOBfill.
+_MANNERS = {64: (_NO_INTERLEAVE, 2, 2, _FILL_WITH_ZEROS), 128: (_NO_INTERLEAVE, 3, 2, _FILL_WITH_ZEROS)}
 _PLACEHOLDER_ADDRESS = 1 << 32
 # The encoder takes 0.2 s to start and no time after that, so only a process's first results are kept on disk.
 _CACHED_ENCODINGS, _encodings = 16, itertools.count()
@@ -71,6 +72,7 @@ def _encode_one(cuda: ctypes.CDLL, recipe: TensorMap) -> Array:
     spare = np.zeros(2 * MAP_BYTES, np.uint8)
     descriptor = spare[-spare.ctypes.data % MAP_BYTES :][:MAP_BYTES]
     itemsize, rank = recipe.dtype.itemsize, len(recipe.shape)
+    manner = _MANNERS[recipe.box[0] * itemsize]
     tensor = (
         ctypes.c_void_p(descriptor.ctypes.data),
         _UNSIGNED_OF_SIZE[itemsize],
@@ -82,10 +84,10 @@ def _encode_one(cuda: ctypes.CDLL, recipe: TensorMap) -> Array:
     if recipe.corners:
         lower, upper = (_array(ctypes.c_int, corner) for corner in zip(*recipe.corners, strict=True))
         steps = _array(ctypes.c_uint32, (1, *recipe.steps, 1))
-        status = cuda.cuTensorMapEncodeIm2col(*tensor, lower, upper, *recipe.box, steps, *_MANNER)
+        status = cuda.cuTensorMapEncodeIm2col(*tensor, lower, upper, *recipe.box, steps, *manner)
     else:
         box, steps = _array(ctypes.c_uint32, recipe.box), _array(ctypes.c_uint32, [1] * rank)
-        status = cuda.cuTensorMapEncodeTiled(*tensor, box, steps, *_MANNER)
+        status = cuda.cuTensorMapEncodeTiled(*tensor, box, steps, *manner)
     _check(status, f"encoding {recipe}")
     return descriptor
 
@@ -101,7 +103,7 @@ def _encode_all(recipes: tuple[TensorMap, ...]) -> bytes:
 
 def encode(maps: TensorMaps, device: cl.Device) -> Array:
     """The contents of the buffer. OpenCL does not tell the host an address, so kernels put those in themselves."""
-    path = cache.file_for(device, repr((maps.recipes, _MANNER))) if next(_encodings) < _CACHED_ENCODINGS else None
+    path = cache.file_for(device, repr((maps.recipes, _MANNERS))) if next(_encodings) < _CACHED_ENCODINGS else None
     if (descriptors := cache.read(path)) is None:
         descriptors = _encode_all(maps.recipes)
         cache.write(path, descriptors)

@@ -30,6 +30,7 @@ class Solver(abc.ABC):
     requires: tuple[Requirement, ...] = ()
     space: Space = Space()
     is_last_resort: bool = False  # chosen without measuring only if no other solver can run
+    compiles_each_size: bool = False  # of the image, so that a layer which meets many turns to other solvers
     revision: int = 1  # raised when a change makes the stored times of this solver meaningless
 
     @abc.abstractmethod

@@ -6,7 +6,7 @@ from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
+from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
@@ -32,11 +32,17 @@ DEPTHWISE = (
     at_most("filters in a group", lambda problem: problem.w.shape[ITEM], 1),
     at_least("batch", lambda problem: problem.batch, 1),
 )
-DEPTHWISE_WITH_CHANNELS_LAST = (
-    *DEPTHWISE,
-    _channels_are_adjacent,
-    at_most("stride", lambda problem: max(problem.stride), 4),
+FLAT = (
+    at_most("depth", lambda problem: max(t.shape[DEPTH] for t in (problem.x, problem.w, problem.y)), 1),
+    at_most("padding in depth", lambda problem: abs(problem.padding[0]), 0),
 )
+SHORT_STRIDES = at_most("stride", lambda problem: max(problem.stride), 4)
+OF_THE_CHANNELS = (
+    *("G", "ACROSS", "CHANNEL_BLOCKS"),
+    *(f"{name}_STRIDE_5" for name in ("IMAGE", "FEATURES", "OUT")),
+    *(f"WEIGHTS_STRIDE_{axis}" for axis in range(6)),
+)
+"""Sizes that are worth compiling in on a GPU, whose loads can then add constants to one address."""
 
 
 def _tap_block(product: Product) -> int:
@@ -88,6 +94,7 @@ def _launch(
         defines=defines,
         sizes=sizes | dict(CHANNEL_BLOCKS=_spread(problem, device, config)[1], **macros["sizes"]),
         reach=problem.result.offset + macros["sizes"].get("SPLITS", 1) * problem.result.size,
+        compiled_in=() if device.is_cpu else OF_THE_CHANNELS,
     )
 
 
@@ -136,7 +143,9 @@ class Depthwise(Solver):
 
     name, id, family = "depthwise", 1006, Family.DIRECT
     requires = (
-        *DEPTHWISE_WITH_CHANNELS_LAST,
+        *DEPTHWISE,
+        _channels_are_adjacent,
+        SHORT_STRIDES,
         at_most("taps", lambda problem: math.prod(problem.filter_size), LONGEST_SERIAL_SUM),
         at_most("columns under a tile", lambda problem: _columns(product_of(problem), 4), _MOST_COLUMNS),
     )

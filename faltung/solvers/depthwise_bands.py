@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from faltung.kernels.macros import ceil_div, even_size, launch, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, Problem, Tensor
-from faltung.problem.tensor import DEPTH, WIDTH
+from faltung.problem.tensor import WIDTH
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
-from faltung.solvers.depthwise import DEPTHWISE
+from faltung.solvers.depthwise import DEPTHWISE, FLAT
 from faltung.solvers.product import product_of, spans, without_data_gradient
 from faltung.solvers.requirements import at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
@@ -133,8 +133,7 @@ class DepthwiseBands(Solver):
         one_of("result.dtype", FLOAT16, BFLOAT16, why="tensor cores truncate as they add"),
         *DEPTHWISE,
         equals("stride", (1, 1, 1)),
-        at_most("depth", lambda problem: max(t.shape[DEPTH] for t in (problem.x, problem.w, problem.y)), 1),
-        at_most("padding in depth", lambda problem: abs(problem.padding[0]), 0),
+        *FLAT,
         at_least("taps in a row", lambda problem: problem.filter_width, 3),
         at_most("span of a filter", lambda problem: max(spans(problem)) + 1, 160),
     )

@@ -1,10 +1,10 @@
-"""Depthwise convolution with the channels last and a small filter, on a GPU: each element is loaded about once."""
+"""Depthwise convolution with a small filter, on a GPU: each element is loaded about once."""
 
 import functools
 import math
 from dataclasses import dataclass
 
-from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
+from faltung.kernels.macros import ceil_div, even_size, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BACKWARD_WEIGHTS, INT8, Problem
 from faltung.problem.dtypes import sum_type
@@ -12,7 +12,7 @@ from faltung.problem.tensor import GROUP
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
-from faltung.solvers.depthwise import CHANNELS_LAST, DEPTHWISE_WITH_CHANNELS_LAST
+from faltung.solvers.depthwise import CHANNELS_LAST, DEPTHWISE, OF_THE_CHANNELS, SHORT_STRIDES
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
 from faltung.solvers.requirements import at_most, kind_of_device
 from faltung.solvers.space import Config, Space
@@ -65,9 +65,16 @@ class _Strips:
     def resident(self) -> int:
         return min(_UNIT_REGISTERS // (_GROUP_SIZE * self.registers), 8)
 
+    @property
+    def along_rows(self) -> bool:
+        return not self.product.tensors[IMAGE].channels_last
+
     @functools.cached_property
     def across(self) -> int:
         """Keeps most work-items busy, on whole sectors and long runs of memory."""
+        if self.along_rows:
+            columns = even_size(ceil_div(self.product.grid[2], self.config.item_w), _GROUP_SIZE)
+            return min(_GROUP_SIZE // columns, self.product.problem.groups, 64)
         vectors = self.product.problem.groups // self.config.lanes
         size = self.config.lanes * self.product.problem.dtype.itemsize
 
@@ -80,7 +87,8 @@ class _Strips:
 
     @property
     def workers(self) -> int:
-        return _GROUP_SIZE // self.across
+        most, columns = _GROUP_SIZE // self.across, ceil_div(self.product.grid[2], self.config.item_w)
+        return most // columns * columns if self.along_rows and most > columns else most
 
     @property
     def blocks(self) -> int:
@@ -105,10 +113,11 @@ def _launch(problem: Problem, strips: _Strips) -> Launch:
     product, device, config, (_, segment, groups) = strips.product, strips.device, strips.config, strips.schedule
     defines, sizes = rows.macros(product, device)
     defines |= dict(OUT_LANES=config.lanes, OUT_ALIGNED=problem.result.is_aligned([GROUP], config.lanes))
-    defines |= dict(ITEM_W=config.item_w, AHEAD=config.ahead, ACROSS=strips.across)
+    defines |= dict(ITEM_W=config.item_w, AHEAD=config.ahead, ACROSS=strips.across, WORKERS=strips.workers)
+    defines |= dict(ALONG_ROWS=strips.along_rows)
     defines["RUN_TYPE"] = _RUN_TYPES[config.lanes * problem.dtype.itemsize]
     if problem.dtype == INT8:  # whose sums stay below 2**24
-        defines |= dict(INT8_AS_FLOAT=True, SUM_TYPE="float32", WIDENS_BY_BITS=False)
+        defines |= dict(INT8_AS_FLOAT=True, SUM_TYPE="float32")
     for axis, reach in zip("HW", product.reaches[1:], strict=True):
         defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
     sizes |= dict(SEGMENT=segment, ALL_WORKERS=groups * strips.workers)
@@ -124,6 +133,7 @@ def _launch(problem: Problem, strips: _Strips) -> Launch:
         defines=defines | register_limit(device, _GROUP_SIZE * strips.resident),
         sizes=sizes | dict(SPLIT_STRIDE=problem.w.size * (to_weights and groups > 1)),
         reach=problem.result.offset + groups * problem.w.size,
+        compiled_in=OF_THE_CHANNELS,
     )
 
 
@@ -133,19 +143,22 @@ class DepthwiseStrips(Solver):
     name, id, family = "depthwise_strips", 1009, Family.DIRECT
     requires = (
         kind_of_device(is_cpu=False, why="a CPU has too few registers"),
-        *DEPTHWISE_WITH_CHANNELS_LAST,
+        *DEPTHWISE,
+        SHORT_STRIDES,
         at_most("taps", lambda problem: math.prod(problem.filter_size), 49 * 2),
         at_most("taps in a row", lambda problem: problem.filter_size[2], 15),
     )
-    space = Space(lanes=(1, 2, 4), item_w=(2, 4, 7), ahead=(1, 2, 3))
+    space = Space(lanes=(1, 2, 4), item_w=(1, 2, 4, 7), ahead=(1, 2, 3, 5))
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         def fits(config: Config) -> bool:
             is_aligned = all(tensor.is_aligned([GROUP], config.lanes) for tensor in (problem.x, problem.y))
             local_bytes = max(64 * math.prod(problem.filter_size), _GROUP_SIZE * problem.filter_size[2]) * config.lanes
+            strips = _Strips(product_of(problem), device, config)
             return (
-                is_aligned
-                and _Strips(product_of(problem), device, config).registers <= _MOST_REGISTERS
+                (is_aligned or config.lanes == 1)
+                and (config.item_w < 7 if strips.along_rows else config.item_w > 1 and config.ahead < 5)
+                and strips.registers <= _MOST_REGISTERS
                 and local_bytes * sum_type(problem.dtype).itemsize <= device.local_bytes
                 and device.max_group_size >= _GROUP_SIZE
             )
@@ -158,7 +171,10 @@ class DepthwiseStrips(Solver):
         instructions = strips.taps * config.item_w * config.lanes + moving + 20
         steps, _, groups = strips.schedule
         resident = min(ceil_div(groups * strips.blocks, device.compute_units), strips.resident)
-        step_clocks = max(instructions * (resident + 0.6), 1100 / config.ahead) * (1 + 0.2 / size)
+        sectors = 4 * (strips.runs + 2 * strips.results) * (1 + config.item_w / 2) * strips.along_rows
+        sectors *= 1 + 0.2 * strips.results * (strips.product.result != WEIGHTS)
+        step_clocks = max(max(instructions, sectors) * (resident + 0.6), 1100 / config.ahead) * (1 + 0.2 / size)
+        step_clocks *= 1 + (0.1 if strips.product.result == WEIGHTS else 0.3) / config.ahead
         arithmetic = 2 * steps * step_clocks * _GROUP_SIZE / unit_flops_per_ms(device)
         launches = 1 + (problem.direction is BACKWARD_WEIGHTS)
         return launches * launch_ms(device) + overlapped_ms(arithmetic, traffic_ms(problem.nbytes, device), 4)

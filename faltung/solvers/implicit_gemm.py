@@ -9,7 +9,7 @@ from faltung.problem import Problem
 from faltung.problem.dtypes import sum_type
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import unit_flops_per_ms
-from faltung.solvers.product import IMAGE, Product, Tiling, product_of
+from faltung.solvers.product import IMAGE, OF_THE_FILTER, Product, Tiling, product_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_SERIAL_SUM, Engine, in_splits, schedule
 from faltung.solvers.workspace import Workspace
@@ -27,6 +27,7 @@ def placed_launch(
     group_size: int,
     defines: Mapping[str, int | str],
     sizes: Mapping[str, int],
+    jobs_in_group: int = 1,
 ) -> Launch:
     """For a kernel that uses places.h."""
     places: dict[str, int | str] = {
@@ -42,11 +43,12 @@ def placed_launch(
         product.problem,
         device,
         {name: product.tensors[tensor] for name, (tensor, _) in product.operands.items()},
-        groups=product.jobs(tiling),
+        groups=ceil_div(product.jobs(tiling), jobs_in_group),
         group_size=group_size,
         defines={**product.defines(), **places, **defines},
         sizes={**product.sizes(tiling), **sizes},
         reach=product.largest_index(tiling),
+        compiled_in=OF_THE_FILTER if "ptx" in device.features else (),
     )
 
 

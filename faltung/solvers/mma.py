@@ -1,6 +1,7 @@
 """The implicit GEMM on the tensor cores of Ampere and Ada."""
 
 import functools
+import math
 from copy import copy
 from dataclasses import replace
 
@@ -9,9 +10,10 @@ from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BFLOAT16, FLOAT16, INT8, Problem
 from faltung.problem.tensor import CHANNEL, ITEM
 from faltung.solvers.base import Family, Solver
+from faltung.solvers.cost import clocks_ms
 from faltung.solvers.implicit_gemm import placed_launch
 from faltung.solvers.packing import Packing, repack, room_for
-from faltung.solvers.product import FILTER, WEIGHTS, Product, Tiling
+from faltung.solvers.product import FILTER, PIXEL, WEIGHTS, Product, Tiling
 from faltung.solvers.requirements import Refusal, at_least, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, in_splits, schedule
@@ -28,14 +30,24 @@ def _result_is_narrow(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return Refusal("result.dtype", "a 16-bit type", problem.result.dtype, "tensor cores truncate as they add")
 
 
+FOR_WARPS = (
+    feature("ptx"),
+    one_of("dtype", FLOAT16, BFLOAT16, INT8),
+    _result_is_narrow,
+    at_least("batch", lambda problem: problem.batch, 1),
+)
+
+
+def longest_sum(problem: Problem) -> int:
+    return 2**26 if problem.dtype == INT8 else LONGEST_TENSOR_SUM
+
+
 def _group_size(config: Config) -> int:
     return 32 * config.rows * config.columns // (config.warp_rows * config.warp_columns)
 
 
 def _resident(config: Config) -> int:
-    return min(
-        {64 * 64: 256, 64 * 32: 512, 32 * 32: 512}[config.warp_rows * config.warp_columns] // _group_size(config), 4
-    )
+    return min((256 if config.warp_rows * config.warp_columns > 64 * 32 else 512) // _group_size(config), 4)
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,12 +69,18 @@ def _packing(problem: Problem, device: DeviceInfo) -> Packing:
 def _schedule(packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
     dtype, resident = packing.product.problem.dtype, _resident(config)
     multiplying = config.rows * config.columns / 64 * (1.9 + 20 / config.warp_rows + 20 / config.warp_columns)
-    slice_ms = resident * max(multiplying, 2.2 * (config.rows + config.columns)) * 1e-3 / device.clock_mhz
-    depth, longest = _SLICE_BYTES // dtype.itemsize, 2**26 if dtype == INT8 else LONGEST_TENSOR_SUM
+    slice_ms = resident * max(multiplying, 2.6 * (config.rows + config.columns)) * 1e-3 / device.clock_mhz
+    depth, longest = _SLICE_BYTES // dtype.itemsize, longest_sum(packing.product.problem)
     slots = resident * device.compute_units
-    storing_ms = 3 * slice_ms + resident * storing_clocks(packing.product, config) * 1e-3 / device.clock_mhz
+    scattering = 3 if packing.product.roles[1] == PIXEL and packing.product.phases[2] > 1 else 1  # parts of sectors
+    storing_ms = 3 * slice_ms + clocks_ms(resident * scattering * storing_clocks(packing.product, config), device)
     engine = Engine(config.rows, config.columns, depth, slice_ms / depth, storing_ms, slots, longest)
     return schedule(packing.product, engine, device, packing.workspace.free_bytes)
+
+
+def _crosses(product: Product, name: str) -> bool:
+    """Whether an operand's runs lie across the depth. An axis of one element says nothing of the order."""
+    return product.result == WEIGHTS or (name == WEIGHTS and product.tensors[name].strides[ITEM] == 1)
 
 
 def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling) -> Launch:
@@ -70,9 +88,10 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
     defines = warp_stores(product) | register_limit(device, _resident(config) * _group_size(config))
     defines |= dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, STAGES=stages)
     defines |= dict(WARP_ROWS=config.warp_rows, WARP_COLUMNS=config.warp_columns)
-    for operand, (name, _) in product.operands.items():  # an axis of one element says nothing of the order
-        crosses = product.result == WEIGHTS or (name == WEIGHTS and product.tensors[name].strides[ITEM] == 1)
-        defines[f"{operand}_ALONG_DEPTH"] = not crosses
+    slices, rest = divmod(product.padded_channels * product.problem.dtype.itemsize, _SLICE_BYTES)
+    defines["WHOLE_SLICES"] = product.result != WEIGHTS and slices > 1 and not rest
+    for operand, (name, _) in product.operands.items():
+        defines[f"{operand}_ALONG_DEPTH"] = not _crosses(product, name)
     return placed_launch("product_mma", product, device, tiling, _group_size(config), defines, {})
 
 
@@ -80,17 +99,22 @@ class Mma(Solver):
     """Takes any layout: an operand that has no aligned runs of channels is first copied into the workspace."""
 
     name, id, family = "implicit_gemm_mma", 1013, Family.IMPLICIT_GEMM
-    requires = (
-        feature("ptx"),
-        one_of("dtype", FLOAT16, BFLOAT16, INT8),
-        _result_is_narrow,
-        at_least("batch", lambda problem: problem.batch, 1),
-    )
+    requires = FOR_WARPS
     space = (
-        Space(rows=(64, 128), columns=(64, 128), warp_rows=(32, 64), warp_columns=(32, 64))
-        .where("work-items share the copies evenly", lambda config: _group_size(config) in (64, 128, 256))
-        .where("warps are square, or tall", lambda config: config.warp_rows >= config.warp_columns)
+        Space(rows=(64, 96, 128), columns=(64, 128), warp_rows=(32, 48, 64), warp_columns=(32, 64))
+        .where("warps cover the tile", lambda config: config.rows % config.warp_rows == 0)
+        .where(
+            "work-items share the copies evenly",
+            lambda config: math.gcd(256, 4 * config.rows) % _group_size(config) == 0,
+        )
+        .where("several warps", lambda config: _group_size(config) > 32)
+        .where("warps are square, or tall", lambda config: config.warp_rows + 16 >= config.warp_columns)
     )
+
+    def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
+        product = _packing(problem, device).product
+        crosses = _crosses(product, product.operands["A"][0])
+        return self.space.where("whole lines of rows", lambda config: config.rows % 64 == 0 or not crosses)
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         packing = _packing(problem, device)

@@ -74,6 +74,12 @@ def _along_rows(product: Product) -> Product | None:
     return rows if fits and 3 * round_up(pixels, line) <= 4 * pixels else None
 
 
+def _with_short_slices(product: Product) -> Product:
+    """With slices of half a line, if that saves a quarter of the terms."""
+    short = replace(product, channel_block=product.channel_block // 2)
+    return short if product.result != WEIGHTS and 4 * short.padded_channels <= 3 * product.padded_channels else product
+
+
 def room_for(name: str, shape: tuple[int, ...], dtype: DType, workspace: Workspace, planes: int = 1) -> Tensor:
     """For a copy of one of a product's tensors, with its channels last and padded to 16 bytes."""
     order = _WEIGHTS_ORDER if name == WEIGHTS else _IMAGE_ORDER
@@ -95,7 +101,7 @@ def packing_for(problem: Problem, device: DeviceInfo) -> Packing:
     planes = planes_of(problem)
     dtype, count = BFLOAT16 if planes > 1 else problem.dtype, groups_to_merge(problem) or 1
     product = Product(with_merged_groups(problem, count), line_of(dtype))
-    product, workspace, copies = _along_rows(product) or product, Workspace(device), []
+    product, workspace, copies = _along_rows(product) or _with_short_slices(product), Workspace(device), []
     for name, _ in product.operands.values():
         view, is_weights = product.tensors[name], name == WEIGHTS
         if planes > 1 or (is_weights and count > 1) or not is_mappable(name, view, has_lines_along_rows(product, name)):
@@ -121,7 +127,7 @@ def repack(problem: Problem, device: DeviceInfo, source: Tensor, target: Tensor,
     lanes = next((lanes for lanes in widths if source.is_aligned([fastest], lanes)), 1)
     chunk = min(pitch_of(target.dtype), 8)
     most_sharers = 1 << math.ceil(math.log2(ceil_div(target.shape[CHANNEL], chunk)))
-    sharers = min(16 if source.channels_last else 8 if lanes > 2 else 4, most_sharers)
+    sharers = min(16 if source.channels_last else 4, most_sharers)
     return walking_launch(
         "repack.cl",
         problem.with_result(target, Epilogue()),

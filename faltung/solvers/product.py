@@ -10,6 +10,8 @@ from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL,
 
 PIXEL, TAP, FILTER = "pixel", "tap", "filter"
 IMAGE, WEIGHTS, FEATURES = "image", "weights", "features"
+OF_THE_FILTER = (*"TRS", *(f"{name}_{axis}" for name in ("STEP", "PHASES", "SKIP", "INVERSE") for axis in "DHW"))
+"""Sizes that kernels divide by, and that many layers share."""
 _SPANNED_BY = {frozenset((PIXEL, TAP)): IMAGE, frozenset((FILTER, TAP)): WEIGHTS, frozenset((PIXEL, FILTER)): FEATURES}
 
 

@@ -8,6 +8,7 @@ from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from faltung.solvers.base import Solver
 from faltung.solvers.depthwise import Depthwise
 from faltung.solvers.depthwise_bands import DepthwiseBands
+from faltung.solvers.depthwise_planes import DepthwisePlanes
 from faltung.solvers.depthwise_strips import DepthwiseStrips
 from faltung.solvers.direct import Direct
 from faltung.solvers.im2col import Im2col
@@ -17,6 +18,7 @@ from faltung.solvers.naive import Naive
 from faltung.solvers.patch_mma import PatchMma
 from faltung.solvers.register_tiles import RegisterTiles
 from faltung.solvers.requirements import Refusal
+from faltung.solvers.warps import Warps
 from faltung.solvers.wgmma import Wgmma
 from faltung.solvers.winograd import WINOGRADS
 
@@ -38,6 +40,8 @@ _solvers: list[Solver] = [
     Mma(),
     RegisterTiles(),
     DepthwiseBands(),
+    Warps(),
+    DepthwisePlanes(),
 ]
 _BUILT_IN = len(_solvers)
 

@@ -85,7 +85,8 @@ def is_mappable(name: str, view: Tensor, along_rows: bool = False) -> bool:
 def tensor_map(product: Product, name: str, tile: int, planes: int) -> TensorMap:
     """For a mappable operand. kernels/product_wgmma.cl lists the axes, each of which merges some of its own."""
     view, rank = product.tensors[name], map_rank(product)
-    line, lines = line_of(view.dtype), tile if lines_run_along_depth(product, name) else line_of(view.dtype)
+    terms = product.channel_block
+    line, lines = (terms, tile) if lines_run_along_depth(product, name) else (line_of(view.dtype), terms)
     axes: list[tuple[int, ...]]
     along_rows = has_lines_along_rows(product, name)
     if along_rows:

@@ -12,14 +12,14 @@ from faltung.solvers import tensor_maps
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.groups import diagonal_blocks
 from faltung.solvers.packing import Packing, groups_to_merge, packing_for, repack, turn
-from faltung.solvers.product import FILTER, IMAGE, WEIGHTS, Product, Tiling, product_of
+from faltung.solvers.product import FILTER, IMAGE, OF_THE_FILTER, WEIGHTS, Product, Tiling, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import LONGEST_TENSOR_SUM, Engine, add_splits, in_splits, schedule
 from faltung.solvers.tensor_maps import LINE_BYTES
 from faltung.solvers.workspace import Workspace
 
-_LOCAL_BYTES, _MAX_STAGES, _MAX_BOX = 226 * 1024, 8, 256
+_LOCAL_BYTES, _MAX_STAGES, _MAX_BOX = 226 * 1024, 16, 256
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer and of each consumer, by the number of consumers
 _MOST_SUMS = {1: 128, 2: 192, 3: 128}  # in one thread
 _FLUSH_STEPS = 8  # the slices that tensor cores may add up for a float32 result
@@ -41,6 +41,10 @@ def _groups_can_be_aligned(problem: Problem, _: DeviceInfo) -> Refusal | None:
     return Refusal("channels in a group", "more than 1, and some groups that fill 16 bytes together", channels)
 
 
+def _slice_bytes(product: Product) -> int:
+    return product.channel_block * product.problem.dtype.itemsize
+
+
 def storing_clocks(product: Product, config: Config) -> float:
     return config.rows * config.columns / (12 if product.stores_aligned(8) else 6)
 
@@ -57,7 +61,9 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
     storing = 1200 + storing_clocks(product, config)
     longest = 2**26 if packing.flushes or product.problem.dtype == INT8 else LONGEST_TENSOR_SUM
     pairs = _PAIRS[packing.planes]
-    slice_ms = max(pairs * max(multiplying, reading), packing.planes * max(copying, 300)) * clock_ms
+    share = _slice_bytes(product) / LINE_BYTES
+    slice_ms = max(share * pairs * max(multiplying, reading), packing.planes * max(share**0.6 * copying, 300))
+    slice_ms *= clock_ms
     slice_ms *= 1.08 if packing.flushes else 1
     slice_ms *= 1.3 if config.rows >= product.extents[0] + 64 else 1  # the copy engine is slow to fill in zeros
     term_ms = slice_ms / line
@@ -67,18 +73,19 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
 
 def warp_stores(product: Product) -> dict[str, int | str]:
     """Stores fill whole sectors: a thread stores a run of 8 narrow elements or 2 wide ones, or a warp 32."""
-    itemsize = product.problem.result.dtype.itemsize
-    in_runs = product.stores_aligned(8)
-    rounds_first = in_runs and itemsize == 2 and not product.problem.epilogue.parts
-    manner = dict(ROUND_FIRST=rounds_first, COLUMNS_ARE_CHANNELS=product.roles[1] == FILTER)
-    return dict(OUT_LANES=1 if not in_runs else 8 if itemsize <= 2 else 2, OUT_ALIGNED=in_runs, **manner)
+    problem, in_runs = product.problem, product.stores_aligned(8)
+    is_narrow = in_runs and problem.result.dtype.itemsize <= 2
+    word_rows = 2 // problem.result.dtype.itemsize if is_narrow and not problem.epilogue.residual else 0
+    manner = dict(WORD_ROWS=word_rows, COLUMNS_ARE_CHANNELS=product.roles[1] == FILTER, OUT_ALIGNED=in_runs)
+    return dict(OUT_LANES=8 if is_narrow and not word_rows else 2 if in_runs else 1, **manner)
 
 
 def _engine_defines(product: Product, config: Config) -> dict[str, int | str]:
-    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * LINE_BYTES + 16), _MAX_STAGES)
+    stages = min(_LOCAL_BYTES // ((config.rows + config.columns) * _slice_bytes(product) + 16), _MAX_STAGES)
     # One instruction must fit the registers that a thread has at entry, which are 128 with three consumers.
     instructions = 2 if config.consumers == 3 and config.columns > 192 else 1
     defines = wgmma_operands(config.columns // instructions, product.problem.dtype)
+    defines["SLICE_TERMS"] = product.channel_block
     if config.consumers in _REGISTERS:
         defines["PRODUCER_REGISTERS"], defines["CONSUMER_REGISTERS"] = _REGISTERS[config.consumers]
     return defines | dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, CONSUMERS=config.consumers, STAGES=stages)
@@ -113,6 +120,7 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
         sizes=sizes,
         maps=TensorMaps(tuple(recipes), copies=groups),
         reach=product.largest_index(tiling),
+        compiled_in=OF_THE_FILTER,
     )
 
 

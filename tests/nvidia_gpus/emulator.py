@@ -19,9 +19,10 @@ from nvidia_gpus.assembly import compile_for_nvidia, run
 
 # The text of an instruction, and the function of machine.c that does it. Its groups are that function's numbers.
 INSTRUCTIONS = {
-    r"^$|setmaxnreg|^fence|wgmma\.(?:fence|commit|wait)": "nothing",
+    r"^$|^prefetch|setmaxnreg|^fence|wgmma\.(?:fence|commit|wait)": "nothing",
     r"cvt\.rn\.(b)?f16x2": "narrow_pair",
     r"cvt\.f32\.f16": "widen_pair",
+    r"cvt\.pack": "pack_bytes",
     r"ex2\.approx": "power_of_two",
     r"rcp\.approx": "reciprocal",
     r"ld\.global\.nc\.v(\d)": "load_words",
@@ -125,7 +126,7 @@ def _descriptors(maps):
     for row, recipe in zip(words, maps.recipes, strict=True):
         size = recipe.dtype.itemsize
         assert all(stride * size % 16 == 0 for stride in recipe.strides)
-        assert recipe.box[0] * size == 128
+        assert recipe.box[0] * size in (64, 128)
         assert max(recipe.box) <= (1024 if recipe.corners else 256)
         fields = ((size, len(recipe.shape)), recipe.shape, (1, *recipe.strides), recipe.box, recipe.steps)
         for start, values in zip((2, 4, 9, 14, 19, 22), (*fields, sum(recipe.corners, ())), strict=True):

@@ -92,7 +92,7 @@ static byte *global(operand address, int alignment) {
     return (byte *)address;
 }
 
-static uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+static uint32_t swizzled(uint32_t address, int line) { return address ^ (address >> 7) % (line / 16) << 4; }
 static float as_float(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 static uint32_t as_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
 
@@ -113,6 +113,7 @@ static uint32_t narrowed(uint32_t bits, bool is_bfloat) {
 
 void narrow_pair(operand *v, int is_bfloat) { v[0] = narrowed(v[1], is_bfloat) | narrowed(v[2], is_bfloat) << 16; }
 void widen_pair(operand *v) { for (int i = 0; i < 2; i++) v[i] = as_bits(widened(v[2] >> 16 * i, false)); }
+void pack_bytes(operand *v) { for (int i = 1; i < 3; i++) v[0] = v[0] << 8 | (uint8_t)(int)fmin(fmax((int32_t)v[i], -128), 127); }
 void power_of_two(operand *v) { v[0] = as_bits(exp2f(as_float(v[1]))); }
 void reciprocal(operand *v) { v[0] = as_bits(1 / as_float(v[1])); }
 void load_words(operand *v, int count) { for (int i = 0; i < count; i++) v[i] = ((uint32_t *)global(v[count], 4 * count))[i]; }
@@ -184,11 +185,12 @@ void warp_product(operand *v, int terms, int is_bfloat) {
 
 static void row_in_memory(uint32_t row[8], operand descriptor, int number, bool is_transposed) {
     const uint32_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
+    const int line = descriptor >> 62 == 2 ? 64 : 128;
     for (int i = 0; i < 16; i++) {
         const uint32_t plain = number / 8 * stride + i / 8 * leading + (is_transposed ? i % 8 * 16 + number % 8 * 2 : number % 8 * 16 + i % 8 * 2);
         const uint32_t in_lines = is_transposed ? number / 64 * leading + number % 64 * 2 + i / 8 * stride + i % 8 * 128
-                                                : number / 8 * stride + number % 8 * 128 + i * 2;
-        memcpy((byte *)row + 2 * i, local(descriptor >> 62 ? swizzled(start + in_lines) : start + plain, 2), 2);
+                                                : number / 8 * stride + number % 8 * line + i * 2;
+        memcpy((byte *)row + 2 * i, local(descriptor >> 62 ? swizzled(start + in_lines, line) : start + plain, 2), 2);
     }
 }
 
@@ -224,6 +226,7 @@ void set_map_address(operand *v) { ((Map *)v[0])->address = (operand)global(v[1]
 
 void copy_box(operand *v, int gathers) {
     const Map *map = (Map *)v[1];
+    const int bytes = map->box[0] * map->size;
     int at[5], lines = 1;
     for (int axis = 0; axis < map->rank; axis++) at[axis] = v[3 + axis], lines *= axis && map->box[axis] ? map->box[axis] : 1;
     require(at[0] * map->size % 16 == 0 && v[0] % 128 == 0, "a box is misaligned");
@@ -234,9 +237,9 @@ void copy_box(operand *v, int gathers) {
             const int index = at[axis] + (gathers && axis < map->rank - 1 ? (int)v[2 + map->rank + axis] : 0);
             inside &= index >= 0 && index < map->shape[axis], position += (int64_t)index * map->strides[axis];
         }
-        for (int i = 0; i < 128; i++) {
+        for (int i = 0; i < bytes; i++) {
             const bool exists = inside && at[0] + i / map->size >= 0 && at[0] + i / map->size < map->shape[0];
-            *local(swizzled(v[0] + line * 128 + i), 1) = exists ? ((byte *)map->address)[position * map->size + i] : 0;
+            *local(swizzled(v[0] + line * bytes + i, bytes), 1) = exists ? ((byte *)map->address)[position * map->size + i] : 0;
         }
         for (int axis = 1; axis < map->rank; axis++) {
             const bool is_spatial = gathers && axis < map->rank - 1;
@@ -245,5 +248,5 @@ void copy_box(operand *v, int gathers) {
             at[axis] = gathers ? map->corners[axis - 1][0] : (int)v[3 + axis];
         }
     }
-    count_at(v[2], 0, -128 * lines);
+    count_at(v[2], 0, -bytes * lines);
 }
