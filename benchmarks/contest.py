@@ -20,7 +20,8 @@ from faltung.runtime import Device, Executable, time_ms
 from faltung.solvers import Choice
 
 Timer = Callable[[], float]
-_SETS, _ROUNDS, _ROUND_MS = 4, 3, 3.0
+_SETS, _ROUND_MS = 4, 3.0
+_GPU_ROUNDS, _CPU_ROUNDS = 3, 5
 _PAUSE_SECONDS = 0.02  # until the other side's threads have stopped spinning
 
 
@@ -45,8 +46,8 @@ def _require(*verdicts: Verdict) -> None:
             raise faltung.FaltungError(f"A result is wrong: {verdict}")
 
 
-def _medians(timers: dict[str, Timer]) -> dict[str, float]:
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+def _medians(timers: dict[str, Timer], count: int) -> dict[str, float]:
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(count)]
     return {f"{name}_ms": statistics.median(times[name] for times in rounds) for name in timers}
 
 
@@ -69,7 +70,7 @@ def on_gpu(trial: Trial, choices: dict[str, Choice], with_peer: bool) -> dict[st
         timers[name] = functools.partial(time_ms, device, functools.partial(run, executable), count)
     if with_peer:
         timers["peer"] = peer.graph_timer([peer.call(problem, trial.inputs, "cuda") for _ in range(_SETS)], count)
-    return _medians(timers) | {"floor_ms": floor_ms(problem)}
+    return _medians(timers, _GPU_ROUNDS) | {"floor_ms": floor_ms(problem)}
 
 
 def _library_call(trial: Trial, planned: bool) -> Callable[[], Any]:
@@ -113,7 +114,7 @@ def on_cpu(trial: Trial, names: list[str], with_peer: bool, planned: bool) -> di
             stored = expected.transpose(problem.result.order).reshape(-1)
             _require(compare(run(), peer.as_array(problem, problem.result, stored), trial.tolerance))
             runs = {name: run} | ({"peer": peer_run} if peer_run else {})
-            times |= _medians({side: functools.partial(_host_ms, call) for side, call in runs.items()})
+            times |= _medians({side: functools.partial(_host_ms, call) for side, call in runs.items()}, _CPU_ROUNDS)
     return times
 
 

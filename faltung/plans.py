@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from faltung.problem import DType
+from faltung.problem import DType, Problem
 
 WORKSPACE = "workspace"
 """The name of the scratch buffer. Its contents are undefined when a plan starts."""
@@ -31,6 +31,12 @@ class DeviceInfo:
     features: frozenset[str] = frozenset()  # the vendor paths whose probe gave the right answer
     keeps_weights: bool = False  # the caller packs them once, for many runs
     wide_indices: bool = False  # index in 64 bits at every size
+    tiled_like: Problem | None = None  # the layer at another size, whose tiles are compiled, and are to be kept
+
+    @property
+    def afresh(self) -> "DeviceInfo":
+        """The device with no tiles to keep."""
+        return replace(self, tiled_like=None)
 
     def limited(self, workspace_limit: int | None) -> "DeviceInfo":
         """The device with at most this many bytes of workspace."""

@@ -10,6 +10,7 @@
 
 #define LANES OUT_LANES
 #define SKIPS_ROWS (!LOADS_ALIGNED || R > 3 || T > 1)  // else a GPU gains more by loading all rows at once
+#define NEXT_CHANNEL site_at(sizes, 1, 0, 0, 0, 0, 0)
 #define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
 
 typedef VECTOR(STORED(OPERAND_TYPE), LANES) run_t;
@@ -55,6 +56,8 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
             if (!inside && SKIPS_ROWS) continue;
             for (int first_tap = 0; first_tap < S; first_tap += TAP_BLOCK) {
                 LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, from_d, from_h, 0), q, first_tap, inside ? W : 0);
+                if (PREFETCHES && t == deep.taps - 1 && r == high.taps - 1)  // the rows that the next work-item adds
+                    EACH(j, STEP_H) EACH(i, ITEM_W * STEP_W) PREFETCH(image + POSITION(IMAGE, g, n, 0, from_d, from_h + 1 + j, q * STEP_W + i));
                 const index_t row = POSITION(WEIGHTS, g, 0, 0, deep.first_tap + t * SKIP_D, high.first_tap + r * SKIP_H, first_tap);
                 EACH_TAP(s, first_tap) {
                     const sums_t weight = load_weights(weights + row + s * WEIGHTS_STRIDE_5, sizes);
@@ -65,9 +68,10 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
                 }
             }
         }
+    const Channels channels = channels_at(EPILOGUE_ARGUMENTS, site_at(sizes, g, 0, 0, 0, 0, 0), NEXT_CHANNEL, LANES);
     STORE_LOOP for (int i = 0; i < ITEM_W * PHASES_W; i++)
         if (q * PHASES_W + i < RESULT_W)
-            store_result(EPILOGUE_ARGUMENTS, site_at(sizes, g, n, 0, d, h, q * PHASES_W + i), site_at(sizes, 1, 0, 0, 0, 0, 0), LANES, sums[i]);
+            store_with(EPILOGUE_ARGUMENTS, channels, site_at(sizes, g, n, 0, d, h, q * PHASES_W + i), NEXT_CHANNEL, LANES, sums[i]);
 }
 
 // A work-item takes SEGMENT pixels of one row of the result.
@@ -113,7 +117,7 @@ KERNEL depthwise(global const operand_t *restrict image, global const operand_t 
     STORE_LOOP for (int s = 0; s < TAP_BLOCK; s++) {
         Site site = site_at(sizes, g, 0, 0, t, r, first_tap + s);
         site.out += split * SPLIT_STRIDE;
-        if (first_tap + s < S) store_result(EPILOGUE_ARGUMENTS, site, site_at(sizes, 1, 0, 0, 0, 0, 0), LANES, sums[s]);
+        if (first_tap + s < S) store_result(EPILOGUE_ARGUMENTS, site, NEXT_CHANNEL, LANES, sums[s]);
     }
 }
 

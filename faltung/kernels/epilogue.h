@@ -124,28 +124,31 @@ INLINE Channels channels_at(EPILOGUE_PARAMETERS, Site site, Site step, index_t c
     return channels;
 }
 
-#if ROUNDS_BY_ADDING
-#if HAS_PTX
+// Faster than converting: the last bits of v + 1.5 * 2**52 are the nearest integer. Those of the usual NaN are 0.
+#define LAST_BITS(v) REINTERPRET(long, OUT_LANES)((v) + 0x1.8p52)
+#if ROUNDS_BY_ADDING && HAS_PTX && OUT_LANES > 1
 INLINE uint pack_bytes(int2 pair, uint later) {
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(later) : "r"(pair.y), "r"(pair.x));
     return later;
 }
-#endif
 
-// Faster than converting: the low word of v + 1.5 * 2**52 is the nearest integer, and the high word of a large v is
-// large too, with its sign. NaN gives 0.
+// The high word of a large v is large too, with its sign.
 INLINE results_t rounded(reals_t v) {
-    const VECTOR(long, OUT_LANES) small = REINTERPRET(long, OUT_LANES)(v + 0x1.8p52), large = REINTERPRET(long, OUT_LANES)(v) >> 32;
-    const VECTOR(int, OUT_LANES) whole = CONVERT(int, OUT_LANES)(fabs(v) < 0x1p30 ? small : fabs(v) >= 0x1p30 ? large : (VECTOR(long, OUT_LANES))0);
-#if HAS_PTX && OUT_LANES == 2
+    const VECTOR(int, OUT_LANES) whole = CONVERT(int, OUT_LANES)(fabs(v) >= 0x1p30 ? REINTERPRET(long, OUT_LANES)(v) >> 32 : LAST_BITS(v));
+#if OUT_LANES == 2
     return as_char4(pack_bytes(whole, 0)).lo;
-#elif HAS_PTX && OUT_LANES == 4
+#elif OUT_LANES == 4
     return as_char4(pack_bytes(whole.lo, pack_bytes(whole.hi, 0)));
-#elif HAS_PTX && OUT_LANES == 8
+#elif OUT_LANES == 8
     return as_char8((uint2)(pack_bytes(whole.s01, pack_bytes(whole.s23, 0)), pack_bytes(whole.s45, pack_bytes(whole.s67, 0))));
 #else
     return NARROW(int8, OUT_LANES, whole);
 #endif
+}
+#elif ROUNDS_BY_ADDING
+INLINE results_t rounded(reals_t v) {
+    v = v < REALS(-128) ? REALS(-128) : v;
+    return CONVERT(char, OUT_LANES)(LAST_BITS(v > REALS(127) ? REALS(127) : v));
 }
 #else
 #define rounded(v) NARROW(OUT_TYPE, OUT_LANES, v)

@@ -10,8 +10,26 @@
 #define TERM_TYPE sum_t
 #endif
 
-typedef TERM_TYPE term_t;  // float for int8, which multiplies faster so
+typedef TERM_TYPE term_t;  // int8 multiplies faster as float, and faster still IN_PAIRS of shorts
 typedef VECTOR(TERM_TYPE, LANES) terms_t;
+
+#if IN_PAIRS
+#define half_of_4 2
+#define half_of_8 4
+#define half_of_16 8
+#define HALF_OF_PAIRS(bytes) REINTERPRET(int, JOIN(half_of_, LANES))(CONVERT(short, LANES)(VLOAD(LANES, bytes)))
+#define READ_TERMS(type, p) (terms_t)(HALF_OF_PAIRS(&(p)->first), HALF_OF_PAIRS(&((p) + LANES / 2)->first))
+
+// In a form that compilers know for one instruction.
+#define PRODUCTS(a, b) (CONVERT(int, LANES)(REINTERPRET(short, LANES)(a)) * CONVERT(int, LANES)(REINTERPRET(short, LANES)(b)))
+INLINE terms_t add_products(terms_t a, terms_t b, terms_t sums) {
+    const terms_t low = PRODUCTS(a.lo, b.lo), high = PRODUCTS(a.hi, b.hi);
+    return sums + (terms_t)(low.even + low.odd, high.even + high.odd);
+}
+#else
+#define READ_TERMS(type, p) READ(type, TERM_TYPE, LANES, p)
+#define add_products fma
+#endif
 
 DEFINE_TRANSPOSE(turn_terms, terms_t, LANES)
 DEFINE_TRANSPOSE(turn_sums, sums_t, LANES)
@@ -25,10 +43,10 @@ typedef struct { index_t start, step, lane_step; int count, lanes; } Line;
     static terms_t name##_slowly(global const STORED(type) *first, index_t step, int count) {            \
         STORED(type) lanes[LANES] = {0};                                                                 \
         for (int i = 0; i < min(count, LANES); i++) lanes[i] = first[i * step];                          \
-        return READ(type, TERM_TYPE, LANES, lanes);                                                      \
+        return READ_TERMS(type, lanes);                                                                  \
     }                                                                                                    \
     INLINE terms_t name##_vector(global const STORED(type) *tensor, index_t end, index_t at, index_t step, int count) { \
-        if (step == 1 && at + LANES <= end) return READ(type, TERM_TYPE, LANES, tensor + at);            \
+        if (step == 1 && at + LANES <= end) return READ_TERMS(type, tensor + at);                        \
         return name##_slowly(tensor + at, step, count);                                                  \
     }                                                                                                    \
     INLINE void name(local term_t *to, int pitch, global const STORED(type) *tensor, index_t end, Line line) { \
@@ -37,7 +55,7 @@ typedef struct { index_t start, step, lane_step; int count, lanes; } Line;
             const index_t at = line.start + first * line.step;                                           \
             if (line.step == 1 && line.lane_step != 1 && at + max(most * line.lane_step, (index_t)0) + LANES <= end) { \
                 terms_t square[LANES];                                                                   \
-                EACH(i, LANES) square[i] = READ(type, TERM_TYPE, LANES, tensor + at + min(i, most) * line.lane_step); \
+                EACH(i, LANES) square[i] = READ_TERMS(type, tensor + at + min(i, most) * line.lane_step); \
                 turn_terms(square);                                                                      \
                 EACH(i, LANES) if (first + i < line.count) VSTORE(LANES, square[i], to + (first + i) * pitch); \
             } else {                                                                                     \

@@ -47,7 +47,7 @@ INLINE terms_t of_own_group(terms_t channels, uint c) {
     do {                                                                                                 \
         terms_t right_[VECTORS];                                                                         \
         EACH(v, VECTORS) right_[v] = VLOAD(LANES, (strip_terms) + v * LANES);                            \
-        EACH_SUM(i, j, v) tile.at[i][j][v] = fma((terms_t)(row_term), right_[v], tile.at[i][j][v]);      \
+        EACH_SUM(i, j, v) tile.at[i][j][v] = add_products((terms_t)(row_term), right_[v], tile.at[i][j][v]); \
     } while (0)
 
 // The rows lie `pitch` apart in the totals. `slots` gives the first of each run.

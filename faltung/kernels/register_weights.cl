@@ -3,6 +3,7 @@
 // Tile   PITCH channels by TILE_K filters, at all taps of one depth, over one split: SPLIT_TILES tiles of TILE_H rows by
 //        TILE_W pixels. A run is RUN channels of one tap.
 // Flow   Each tile's patch of the image goes to local memory with its channels last, and then one strip of dy at a time.
+//        IN_PLACE, both are read as they lie.
 #include "register_tile.h"
 
 #define PATCH_W ((TILE_W - 1) * STEP_W + SPAN_W)
@@ -13,16 +14,28 @@
 #define TAP_PITCH (TAPS_LAST ? TILE_K : TAP_ROWS * TILE_K)
 #define SPARE (R * S * TAP_ROWS * TILE_K)
 
+#if IN_PLACE
+#define term_space global
+#define COLUMN_PITCH C
+#define ROW_PITCH IMAGE_STRIDE_4
+#define TERMS_PITCH K
+#else
+#define term_space local
+#define COLUMN_PITCH PITCH
+#define ROW_PITCH (PATCH_W * PITCH)
+#define TERMS_PITCH STRIP
+#endif
+
 DEFINE_LINE_LOAD(load_operand, OPERAND_TYPE)
 
-INLINE Tile multiply(local const term_t *patch, const int *offsets, local const term_t *terms, int rows, int columns, const Sizes sizes) {
+INLINE Tile multiply(term_space const term_t *patch, const int *offsets, term_space const term_t *terms, int rows, int columns, const Sizes sizes) {
     Tile tile;
     clear_tile(&tile);
-    local const term_t *runs[SLOTS];
+    term_space const term_t *runs[SLOTS];
     EACH(i, SLOTS) runs[i] = patch + offsets[i];
     ROLLED for (int h = 0; h < rows; h++) {
-        long at = h * STEP_H * PATCH_W * PITCH;
-        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * PITCH, terms += STRIP)
+        long at = h * STEP_H * ROW_PITCH;
+        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * COLUMN_PITCH, terms += TERMS_PITCH)
             ADD_TERM(tile, MEMBER_WIDTH ? of_own_group(VLOAD(LANES, runs[i] + at), j) : (terms_t)runs[i][at + j], terms);
     }
     return tile;
@@ -41,7 +54,7 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
     int offsets[R * S * TAP_RUNS + SLOTS], slots[R * S * TAP_RUNS + SLOTS], runs = 0;
     for (int tap = 0; tap < R * S; tap++)
         for (int c = 0; c < tap_rows; c += RUN, runs++) {
-            offsets[runs] = (tap / S * DILATION_H * PATCH_W + tap % S * DILATION_W) * PITCH + c;
+            offsets[runs] = tap / S * DILATION_H * ROW_PITCH + tap % S * DILATION_W * COLUMN_PITCH + c;
             slots[runs] = tap * TAP_PITCH + c * CHANNEL_PITCH;
         }
     for (int i = runs; i < runs + SLOTS; i++) offsets[i] = 0, slots[i] = SPARE;
@@ -53,7 +66,7 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
         const int d = o * STEP_D - PAD_D + t * DILATION_D, h = p * STEP_H - PAD_H;
         const int rows = min((int)TILE_H, (int)P - p), columns = min((int)TILE_W, (int)Q - q);
         if (n >= N || !within(d, D)) continue;
-        for (int row = 0; row < (rows - 1) * STEP_H + SPAN_H; row++)
+        for (int row = 0; row < (rows - 1) * STEP_H + SPAN_H && !IN_PLACE; row++)
             STAGE_ROW(load_operand, IMAGE, patch + row * PATCH_W * PITCH, PITCH, image, POSITION(IMAGE, g, n, first_c, d, h + row, 0),
                       q * STEP_W - PAD_W, PATCH_W, within(h + row, H) ? W : 0, channels);
         const int next_q = q + TILE_W < Q ? q + TILE_W : 0, next_p = next_q ? p : p + rows, steps = CEIL_DIV(runs, SLOTS);
@@ -62,14 +75,19 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
         for (int k = 0; k < filters; k += STRIP) {
             const index_t next = k + STRIP < filters ? POSITION(FEATURES, g, n, first_k + k + STRIP, o, p, q) : POSITION(FEATURES, g, n, first_k, o, next_p, next_q);
             Ahead features_ahead = AHEAD(FEATURES, features, next, rows, columns, min(filters, STRIP), steps);
-            for (int row = 0; row < rows; row += JOINS_ROWS ? rows : 1) {
+            for (int row = 0; row < rows && !IN_PLACE; row += JOINS_ROWS ? rows : 1) {
                 const Line line = {POSITION(FEATURES, g, n, first_k + k, o, p + row, q), FEATURES_STRIDE_5, FEATURES_STRIDE_2,
                                    JOINS_ROWS ? rows * columns : columns, min(filters - k, STRIP)};
                 load_operand_row(strip + row * columns * STRIP, STRIP, features, FEATURES_END, line, 0, 0);
             }
             for (int run = 0; run < runs; run += SLOTS) {
                 ask_ahead(&image_ahead), ask_ahead(&features_ahead);
+#if IN_PLACE
+                const Tile tile = multiply(image + POSITION(IMAGE, g, n, first_c, d, h, q * STEP_W), offsets + run,
+                                           features + POSITION(FEATURES, g, n, first_k + k, o, p, q), rows, columns, sizes);
+#else
                 const Tile tile = multiply(patch, offsets + run, strip, rows, columns, sizes);
+#endif
                 add_to_totals(totals + k, slots + run, CHANNEL_PITCH, &tile, is_first);
             }
         }

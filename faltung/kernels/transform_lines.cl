@@ -7,7 +7,11 @@
 #include "transforms.h"
 
 DEFINE_LINE_LOAD(load_source, SOURCE_TYPE)
+#if IN_PAIRS  // which are only packed
+#define combine(factors, values, count) values[0]
+#else
 DEFINE_COMBINATION(combine, term_t, terms_t, true)
+#endif
 
 // `value` is an expression in i and j. The statement that follows gets each result in turn, at another i and j.
 #define EACH_TRANSFORMED(result, value)                                                                  \

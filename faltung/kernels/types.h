@@ -22,6 +22,7 @@ typedef INDEX index_t;
 #define stored_float64 double
 #define stored_int8 char
 #define stored_int32 int
+typedef struct { char first, second; } stored_int16;  // two int8, which lines.h can take as one term
 #define STORED(type) JOIN(stored_, type)
 
 // VECTOR(float, 1) is float, and VECTOR(float, 4) is float4.

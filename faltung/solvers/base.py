@@ -3,7 +3,7 @@
 import abc
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from faltung.plans import DeviceInfo, Plan
 from faltung.problem import Problem
@@ -72,19 +72,23 @@ class Choice:
     solver: Solver
     config: Config
     pinned: bool = False
+    tiled_like: Problem | None = None  # as in DeviceInfo
 
     @classmethod
     def best_guess(cls, solver: Solver, problem: Problem, device: DeviceInfo) -> "Choice":
         return cls(solver, solver.configs(problem, device)[0])
 
+    def _on(self, device: DeviceInfo) -> DeviceInfo:
+        return replace(device, tiled_like=self.tiled_like) if self.tiled_like else device
+
     def plan(self, problem: Problem, device: DeviceInfo) -> Plan:
         if not problem.result.size:
             return Plan(())
-        plan = self.solver.plan(problem.canonical, device, self.config)
+        plan = self.solver.plan(problem.canonical, self._on(device), self.config)
         return plan.pin() if self.pinned else plan
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo) -> float:
-        return self.solver.estimate_ms(problem.canonical, device, self.config)
+        return self.solver.estimate_ms(problem.canonical, self._on(device), self.config)
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.solver.name, str(self.config), "pinned" * self.pinned)))

@@ -4,12 +4,12 @@ import math
 
 from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
+from faltung.problem import BACKWARD_WEIGHTS, FLOAT32, INT8, DType, Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
+from faltung.solvers.cost import CPU_CACHE_BYTES, launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, product_of
 from faltung.solvers.requirements import Refusal, at_least, at_most
 from faltung.solvers.space import Config, Space
@@ -60,6 +60,12 @@ def _registers(product: Product, config: Config) -> int:
     return config.lanes * (sums + min(_columns(product, config.item_w), config.item_w * _tap_block(product)))
 
 
+def _sum_type(problem: Problem, device: DeviceInfo) -> DType:
+    """A CPU multiplies int8 faster as float32, which is exact for short sums."""
+    is_exact = device.is_cpu and problem.dtype == INT8 and math.prod(problem.filter_size) <= 1024
+    return FLOAT32 if is_exact else sum_type(problem.dtype)
+
+
 def _spread(problem: Problem, device: DeviceInfo, config: Config) -> tuple[int, int]:
     """The vectors of channels that are worked on side by side, and the number of such blocks."""
     vectors = ceil_div(problem.groups, config.lanes)
@@ -81,6 +87,8 @@ def _launch(
     defines |= {name: not device.is_cpu and t.is_aligned([GROUP], config.lanes) for name, t in aligned.items()}
     defines |= dict(OUT_LANES=config.lanes, ITEM_W=config.item_w, TAP_BLOCK=_tap_block(product))
     defines |= dict(CORNER_W=reach.start, SPAN_W=len(reach), LOADS_ALIGNED=not device.is_cpu, **macros["defines"])
+    defines["PREFETCHES"] = device.prefetches and problem.nbytes > CPU_CACHE_BYTES
+    defines["SUM_TYPE"] = _sum_type(problem, device).name
     registers = _registers(product, config)
     defines |= register_limit(device, 768 if registers <= 48 else 512 if registers <= 96 else 384)
     return launch(
@@ -99,7 +107,7 @@ def _launch(
 
 
 def _image_launches(problem: Problem, device: DeviceInfo, config: Config, workspace: Workspace) -> list[Launch]:
-    product, launches, dtype = product_of(problem), [], sum_type(problem.dtype)
+    product, launches, dtype = product_of(problem), [], _sum_type(problem, device)
     weights = product.tensors[WEIGHTS]
     if config.packs and weights.size * dtype.itemsize <= workspace.free_bytes:
         packed = workspace.take(dtype, weights.shape, CHANNELS_LAST, packed=True)

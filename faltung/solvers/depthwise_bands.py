@@ -86,6 +86,9 @@ class _Tile:
 def _tile_for(problem: Problem, device: DeviceInfo, config: Config) -> _Tile | None:
     """Grows while its patch fits, and there are tiles for every compute unit."""
     problem = without_data_gradient(problem)
+    model = device.tiled_like and _tile_for(device.tiled_like, device.afresh, config)
+    if model and (kept := replace(model, problem=problem)).local_bytes <= _LOCAL_BYTES:
+        return kept
     extents = dict(zip("nhw", (problem.batch, *problem.y.spatial[1:]), strict=True))
     tile = _Tile(problem, device, config, 1, 1, config.spot_w)
     if tile.local_bytes > _LOCAL_BYTES or tile.warps > _MOST_WARPS:

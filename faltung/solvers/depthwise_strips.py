@@ -69,12 +69,17 @@ class _Strips:
     def along_rows(self) -> bool:
         return not self.product.tensors[IMAGE].channels_last
 
+    @property
+    def in_a_row(self) -> int:
+        """The strips that lie side by side, as far as a work-group takes them."""
+        width = product_of(self.device.tiled_like or self.product.problem).grid[2]
+        return even_size(ceil_div(width, self.config.item_w), _GROUP_SIZE)
+
     @functools.cached_property
     def across(self) -> int:
         """Keeps most work-items busy, on whole sectors and long runs of memory."""
         if self.along_rows:
-            columns = even_size(ceil_div(self.product.grid[2], self.config.item_w), _GROUP_SIZE)
-            return min(_GROUP_SIZE // columns, self.product.problem.groups, 64)
+            return min(_GROUP_SIZE // self.in_a_row, self.product.problem.groups, 64)
         vectors = self.product.problem.groups // self.config.lanes
         size = self.config.lanes * self.product.problem.dtype.itemsize
 
@@ -87,8 +92,8 @@ class _Strips:
 
     @property
     def workers(self) -> int:
-        most, columns = _GROUP_SIZE // self.across, ceil_div(self.product.grid[2], self.config.item_w)
-        return most // columns * columns if self.along_rows and most > columns else most
+        most = _GROUP_SIZE // self.across
+        return most // self.in_a_row * self.in_a_row if self.along_rows else most
 
     @property
     def blocks(self) -> int:

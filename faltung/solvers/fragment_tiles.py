@@ -200,7 +200,9 @@ def _result_runs(layer: Layer) -> tuple[bool, int]:
 @functools.lru_cache(maxsize=1024)
 def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | None:
     """Grows the smallest tile along the axis that gains most, while it fits. The fastest on the way wins."""
-    layer = layer_of(problem)
+    layer, model = layer_of(problem), device.tiled_like and tile_for(device.tiled_like, device.afresh, config)
+    if model and model.layer.merged == layer.merged and (kept := Tile(layer, device, config, model.size)).fits:
+        return kept
     units = dict(g=1, n=8 * config.blocks, d=1, h=8, w=2 * config.run)
     tiles = [tile] if (tile := Tile(layer, device, config, units)).fits else []
     while tiles and tiles[-1].time_ms < 1.3 * min(tile.time_ms for tile in tiles):

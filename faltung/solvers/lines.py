@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from faltung.kernels.macros import ceil_div, even_size, launch, round_up
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import FLOAT32, FLOAT64, DType, Epilogue, Problem, Tensor
+from faltung.problem import FLOAT32, FLOAT64, INT32, DType, Epilogue, Problem, Tensor
+from faltung.problem.dtypes import INT8_PAIR
 from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH, dense_strides
 from faltung.solvers.cost import CPU_CACHE_BYTES
 from faltung.solvers.interpolation import Axes, spelled, transforms
@@ -20,7 +21,7 @@ Defines = dict[str, int | str]
 
 
 def term_type(problem: Problem) -> DType:
-    return FLOAT64 if problem.dtype == FLOAT64 else FLOAT32
+    return {FLOAT64: FLOAT64, INT8_PAIR: INT32}.get(problem.dtype, FLOAT32)
 
 
 def lanes_of(problem: Problem, device: DeviceInfo) -> int:
@@ -39,7 +40,7 @@ def line_launch(
 ) -> Launch:
     common: Defines = dict(OUT_LANES=lanes_of(problem, device), PREFETCHES=device.prefetches)
     common["READS_AHEAD"] = device.prefetches and problem.nbytes > 2 * CPU_CACHE_BYTES
-    common["TERM_TYPE"] = "double" if term_type(problem) == FLOAT64 else "float"
+    common |= dict(TERM_TYPE=f"STORED({term_type(problem).name})", IN_PAIRS=problem.dtype == INT8_PAIR)
     return launch(
         f"{kernel}.cl",
         kernel,

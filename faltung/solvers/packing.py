@@ -10,7 +10,7 @@ from faltung.problem import BFLOAT16, FLOAT32, INT8, DType, Epilogue, Problem, T
 from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL, WIDTH
 from faltung.solvers.cost import launch_ms, traffic_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
-from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, as_one_row, flattened, product_of
+from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, Product, as_one_row, flattened, is_pointwise, product_of
 from faltung.solvers.tensor_maps import TAPS, has_lines_along_rows, is_mappable, line_of, pitch_of, plane_stride
 from faltung.solvers.workspace import Workspace
 
@@ -65,8 +65,7 @@ class Packing:
 def _along_rows(product: Product) -> Product | None:
     """A 1x1 layer with each image as one row, if lines along those need no copy and little padding."""
     flat, line = as_one_row(product.problem, most_axes=3), product.channel_block
-    is_pointwise = flat.x.spatial == flat.y.spatial and math.prod(flat.filter_size + flat.stride) == 1
-    if not is_pointwise or any(flat.padding) or flat.x.spatial[:2] != (1, 1) or flat.dtype.itemsize != 2:
+    if not is_pointwise(flat) or flat.dtype.itemsize != 2:
         return None
     rows, pixels = Product(flat, line, pixel_block=line), flat.x.shape[WIDTH]
     views = [(name, rows.tensors[name]) for name, _ in rows.operands.values() if name != WEIGHTS]

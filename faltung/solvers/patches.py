@@ -138,7 +138,9 @@ def _extents(product: Product) -> dict[str, int]:
 @functools.lru_cache(maxsize=512)
 def tile_for(problem: Problem, device: DeviceInfo, config: Config) -> Tile | None:
     """Grows the smallest tile, an axis at a time and the most useful first, while it fits. None if that does not."""
-    product = product_of(problem)
+    product, model = product_of(problem), device.tiled_like and tile_for(device.tiled_like, device.afresh, config)
+    if model and (kept := replace(model, product=product)).fits:
+        return kept
     extents, units = _extents(product), dict(g=1, k=config.item_k, c=1, h=product.phases[1], w=config.item_w)
     tile = Tile(product, device, config, **units)
     if not tile.fits:

@@ -240,15 +240,24 @@ def spans(problem: Problem) -> list[int]:
     return [(taps - 1) * dilation for taps, dilation in zip(problem.filter_size, problem.dilation, strict=True)]
 
 
-def without_data_gradient(problem: Problem) -> Problem:
-    """With stride 1, that is a forward pass with the filter flipped and its channels exchanged."""
-    if problem.direction is not BACKWARD_DATA:
-        return problem
+def is_pointwise(row: Problem) -> bool:
+    """Whether the problem is a 1x1 layer on single rows, each of whose pixels meets its own."""
+    is_plain = math.prod(row.filter_size + row.stride) == 1 and not any(row.padding)
+    return is_plain and row.x.spatial == row.y.spatial and row.x.spatial[:2] == (1, 1)
+
+
+def reversed_filter(problem: Problem) -> Problem:
+    """With stride 1, x and y can change places, if the filter is flipped and its channels are exchanged."""
     w = problem.w.swap(ITEM, CHANNEL)
     for axis in SPATIAL:
         w = w.take(axis, range(w.shape[axis])[::-1])
     padding = tuple(span - pad for span, pad in zip(spans(problem), problem.padding, strict=True))
-    return replace(problem, direction=FORWARD, x=problem.y, w=w, y=problem.x, padding=padding)
+    return replace(problem, x=problem.y, w=w, y=problem.x, padding=padding)
+
+
+def without_data_gradient(problem: Problem) -> Problem:
+    """For stride 1."""
+    return replace(reversed_filter(problem), direction=FORWARD) if problem.direction is BACKWARD_DATA else problem
 
 
 def flattened(tensor: Tensor, axes: tuple[int, ...] = (WIDTH, HEIGHT, DEPTH)) -> Tensor:

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from faltung.kernels.macros import ceil_div
 from faltung.plans import DeviceInfo, Launch, Plan
-from faltung.problem import BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
+from faltung.problem import BACKWARD_WEIGHTS, FLOAT64, Epilogue, Problem, Tensor
+from faltung.problem.tensor import GROUP, ITEM
 from faltung.solvers import register_image, register_weights
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import packing_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.lines import FILTERS_LAST, UNCHANGED, lanes_of, spread_out, term_type, transform_filters
-from faltung.solvers.product import WEIGHTS, as_one_row, product_of, spans
+from faltung.solvers.product import WEIGHTS, as_one_row, product_of
+from faltung.solvers.register_views import with_channels_in_pairs, with_few_filters_as_image, with_pixels_as_filters
 from faltung.solvers.requirements import at_least, at_most, kind_of_device
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
@@ -35,24 +36,13 @@ def _member_width(problem: Problem, device: DeviceInfo) -> int:
     lanes, (groups, filters, channels) = lanes_of(problem, device), problem.w.shape[:3]
     is_whole = filters == channels < lanes and lanes % channels == 0 and groups * channels % lanes == 0
     is_even = problem.direction is not BACKWARD_WEIGHTS or problem.writes_evenly((ITEM, GROUP))
-    return channels * (is_whole and is_even and can_merge_groups(problem) and problem.dtype.itemsize < 8)
+    return channels * (is_whole and is_even and can_merge_groups(problem) and problem.dtype != FLOAT64)
 
 
 def _side_by_side(w: Tensor, lanes: int) -> Tensor:
     """With the filters of neighbouring groups as those of one."""
     length, step, _ = w.run((ITEM, GROUP))
     return replace(w, shape=(length // lanes, lanes, *w.shape[2:]), strides=(step * lanes, step, *w.strides[2:]))
-
-
-def _with_few_filters_as_image(problem: Problem) -> Problem:
-    """With stride 1, x and dy can change places in a weight gradient, if the result is flipped and turned."""
-    if problem.w.shape[ITEM] >= min(problem.w.shape[CHANNEL], 8) or max(problem.stride) > 1 or problem.epilogue.parts:
-        return problem
-    w = problem.w.swap(ITEM, CHANNEL)
-    for axis in SPATIAL:
-        w = w.take(axis, range(w.shape[axis])[::-1])
-    padding = tuple(span - pad for span, pad in zip(spans(problem), problem.padding, strict=True))
-    return replace(problem, x=problem.y, w=w, y=problem.x, padding=padding)
 
 
 def _merged(problem: Problem, lanes: int, members: int) -> Problem:
@@ -68,7 +58,7 @@ def _tiles(problem: Problem, device: DeviceInfo, config: Config, members: int) -
     if members:
         problem = _merged(problem, config.vectors * lanes_of(problem, device), members)
     if problem.direction is BACKWARD_WEIGHTS:
-        return register_weights.tiles_for(as_one_row(_with_few_filters_as_image(problem)), device, config, members)
+        return register_weights.tiles_for(as_one_row(with_few_filters_as_image(problem)), device, config, members)
     return register_image.tiles_for(as_one_row(problem), device, config, members)
 
 
@@ -81,7 +71,7 @@ def tile_for(problem: Problem, device: DeviceInfo, config: Config, members: int 
 def space_for(problem: Problem, device: DeviceInfo, members: int = 0) -> Space:
     most = 12 if device.vector_width == 8 else 24  # of 16 registers, or of 32
     lanes, to_weights = lanes_of(problem, device), problem.direction is BACKWARD_WEIGHTS
-    filters = product_of(_with_few_filters_as_image(problem) if to_weights else problem).tensors[WEIGHTS].shape[ITEM]
+    filters = product_of(with_few_filters_as_image(problem) if to_weights else problem).tensors[WEIGHTS].shape[ITEM]
 
     def suits(config: Config) -> bool:
         sums = config.slots * config.vectors * config.run
@@ -104,10 +94,18 @@ def _packing(problem: Problem, device: DeviceInfo, tile: AnyTile, workspace: Wor
     w, strip, launches = product_of(problem).tensors[WEIGHTS], tile.config.vectors * lanes_of(problem, device), []
     if tile.members and not w.is_even((ITEM, GROUP)):  # as a data gradient's filters are, until they are copied
         source, w = w, workspace.take(term_type(problem), w.shape, range(6))
-        launches.append(replace(add_splits(problem.with_result(w, Epilogue()), device, source, 1), weights_only=True))
+        launches.append(add_splits(problem.with_result(w, Epilogue()), device, source, 1))
     w = _side_by_side(w, strip) if tile.members else w
     packed = spread_out(workspace, term_type(problem), w.shape, FILTERS_LAST, strip, packed=True)
     return packed, [*launches, transform_filters(problem, device, UNCHANGED, w, packed, strip)]
+
+
+@functools.lru_cache(maxsize=64)
+def _seen(problem: Problem, device: DeviceInfo) -> tuple[Problem, int]:
+    """The problem as its tiles see it, and its member width."""
+    if members := _member_width(problem, device):
+        return problem, members
+    return with_pixels_as_filters(with_channels_in_pairs(problem), device), 0
 
 
 class RegisterTiles(Solver):
@@ -122,15 +120,19 @@ class RegisterTiles(Solver):
     space = SPACE
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        return space_for(problem, device, _member_width(problem, device))
+        seen, members = _seen(problem, device)
+        return space_for(seen, device, members)
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        tile = tile_for(problem, device, config, _member_width(problem, device))
-        return tile.time_ms + (problem.direction is not BACKWARD_WEIGHTS) * packing_ms(8 * problem.w.size, device)
+        seen, members = _seen(problem, device)
+        packing = (problem.direction is not BACKWARD_WEIGHTS) * packing_ms(8 * seen.w.size, device)
+        return tile_for(seen, device, config, members).time_ms + packing
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        tile, workspace = tile_for(problem, device, config, _member_width(problem, device)), Workspace(device)
+        (seen, members), workspace = _seen(problem, device), Workspace(device)
+        tile = tile_for(seen, device, config, members)
         if isinstance(tile, register_weights.Tile):
             return workspace.plan(tile.launches(workspace))
-        packed, launches = _packing(problem, device, tile, workspace)
-        return workspace.plan([*launches, tile.launch(packed)])
+        packed, launches = _packing(seen, device, tile, workspace)
+        packing = [replace(launch, weights_only=seen.w.buffer == problem.w.buffer) for launch in launches]
+        return workspace.plan([*packing, tile.launch(packed)])

@@ -12,7 +12,7 @@ from faltung.problem.tensor import CHANNEL, HEIGHT, ITEM, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.lines import FILTERS_LAST, lanes_of, line_launch, term_type
-from faltung.solvers.product import product_of, spans
+from faltung.solvers.product import is_pointwise, product_of, spans
 from faltung.solvers.register_image import LOCAL_BYTES
 from faltung.solvers.space import Config
 from faltung.solvers.splits import LONGEST_SERIAL_SUM, in_splits, split_count
@@ -48,6 +48,15 @@ class Tile:
     def patch_pixels(self) -> int:
         axes = zip((self.h, self.w), self.problem.stride[1:], spans(self.problem)[1:], strict=True)
         return math.prod((size - 1) * step + span + 1 for size, step, span in axes)
+
+    @property
+    def in_place(self) -> bool:
+        """For a 1x1 layer with so few channels that copying them would take as long as multiplying."""
+        problem, (groups, filters, channels) = self.problem, self.problem.w.shape[:3]
+        is_dense = all(t.strides[CHANNEL] == 1 and t.is_even((CHANNEL, WIDTH)) for t in (problem.x, problem.y))
+        is_whole = filters % self.strip == 0 and channels % self.config.run == self.pitch % self.config.run == 0
+        is_plain = is_pointwise(problem) and problem.dtype == term_type(problem) and not self.members
+        return is_dense and is_whole and is_plain and groups == 1 and max(filters, channels) <= 96
 
     @property
     def fits(self) -> bool:
@@ -86,7 +95,9 @@ class Tile:
         image, features = (3 if tensor.channels_last else 8 for tensor in (problem.x, problem.y))
         staging = image * self.patch_pixels * ceil_div(self.pitch, lanes) + features * self.h * self.w * self.k / lanes
         splits, split_tiles = self._splits(Workspace(self.device))
-        clocks = split_tiles * (multiplying + staging) + taps * self.pitch * self.k / lanes * 8 + 1000
+        clocks = (
+            split_tiles * (multiplying + staging * (not self.in_place)) + taps * self.pitch * self.k / lanes * 8 + 1000
+        )
         working = clocks_ms(ceil_div(self.blocks * splits, self.device.compute_units) * clocks, self.device)
         adding = (splits > 1) * (launch_ms(self.device) + traffic_ms((splits + 2) * 4 * problem.w.size, self.device))
         return launch_ms(self.device) + overlapped_ms(working, traffic_ms(problem.nbytes, self.device)) + adding
@@ -107,6 +118,7 @@ class Tile:
             TILE_K=self.k,
         )
         defines |= dict(SPAN_H=spans(problem)[1] + 1, SPAN_W=spans(problem)[2] + 1, PATCH_ROOM=patch)
+        defines["IN_PLACE"] = self.in_place
         defines |= dict(MOST_PIXELS=strip // self.strip, TAPS_LAST=is_flat, TURNS=w.order[-1] != ITEM)
         sizes |= dict(
             TILE_H=self.h, TILE_W=self.w, SPLITS=splits, SPLIT_TILES=split_tiles, SPLIT_STRIDE=w.size * (splits > 1)

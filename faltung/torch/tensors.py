@@ -26,6 +26,7 @@ from faltung.problem import (
 )
 from faltung.problem.dtypes import Array
 from faltung.runtime import Device, get_device, list_devices
+from faltung.torch.threads import with_threads_asleep
 
 DTYPES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32, torch.float64: FLOAT64}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -88,7 +89,8 @@ class _CpuCall:
         self.problem = self._call.problem
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._call.on_host(dict(zip(self._names, map(_as_array, tensors), strict=True)))
+        arrays = dict(zip(self._names, map(_as_array, tensors), strict=True))
+        with_threads_asleep(functools.partial(self._call.on_host, arrays))
 
 
 class _CudaCall:

@@ -167,7 +167,17 @@ def test_a_failed_build_fails_neither_a_call_nor_find(plant, device):
 def test_fifty_image_sizes_take_three_configurations_at_most(device_info):
     sizes = [(64 + 8 * i, 512 - 5 * i) for i in range(50)]
     layers = [problem(f"convfp16 -n 1 -c 128 -k 128 -p 1 -q 1 -H {h} -W {w} -F 1") for h, w in sizes]
-    assert len({next(finder.candidates(finder.Ranking(layer), device_info)).choice for layer in layers}) <= 3
+    assert len({str(next(finder.candidates(finder.Ranking(layer), device_info)).choice) for layer in layers}) <= 3
+
+
+@pytest.mark.parametrize("flags", ["-c 96 -k 96 -g 96", "-c 128 -k 128 -g 32", "-c 3 -k 32", f"-c 32 -k 32 {NHWC}"])
+@pytest.mark.parametrize("direction", [1, 4])
+def test_a_layer_keeps_its_tiles_at_new_sizes(flags, direction):
+    sizes = [(16 + 8 * i, 24 + 8 * (i * 7 % 50)) for i in range(50)]
+    layers = [problem(f"convfp16 -n 2 {flags} -p 1 -q 1 -H {h} -W {w} -F {direction}") for h, w in sizes]
+    plans = [next(finder.candidates(finder.Ranking(layer), H100)).choice.plan(layer, H100) for layer in layers]
+    main_launches = (max(plan.launches, key=lambda launch: len(launch.source)) for plan in plans)
+    assert len({str(launch.defines) for launch in main_launches}) <= 4
 
 
 def test_no_valid_problem_falls_to_the_naive_solver():

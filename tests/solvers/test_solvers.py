@@ -50,6 +50,16 @@ def _cases():
     assert taken == set(EDGES), "no solver takes some edge"
 
 
+def _at_another_size(problem, solver, config, info, draw):
+    flags = f"-n {draw.choice([1, 9])} -W {problem.x.shape[-1] + draw.choice([1, 40])}"
+    if problem.rank > 1:
+        flags += f" -H {problem.x.shape[-2] + draw.choice([0, 30])}"
+    if "_strides" in driver_command(problem):
+        return None
+    other = problems(f"{driver_command(problem)} {flags}")[0].canonical
+    return other if not solver.refusals(other, info) and config in solver.space_for(other, info) else None
+
+
 @pytest.mark.parametrize(("solver", "problem", "style"), list(_cases()))
 def test_solver_matches_both_references(solver, problem, style, device, request):
     draw = random.Random(request.node.name + str(request.config.getoption("--seed")))
@@ -68,6 +78,8 @@ def test_solver_matches_both_references(solver, problem, style, device, request)
     if is_emulated:
         configs = [config for config in configs if Choice(solver, config).estimate_ms(problem, info) < EMULATED_MS]
     choice = Choice(solver, draw.choice(configs or pytest.skip("too long to emulate")), pinned=draw.random() < 0.3)
+    if draw.random() < 0.3:
+        choice = replace(choice, tiled_like=_at_another_size(problem, solver, choice.config, info, draw))
     limited = info.limited(draw.choice([None, None, 0, 2**17]))
     plan = choice.plan(problem, limited)
     if workspace_refusal(plan, limited):
