@@ -9,7 +9,7 @@ from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT16, Problem, Tensor
 from faltung.problem.tensor import WIDTH
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
+from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
 from faltung.solvers.depthwise import DEPTHWISE, FLAT
 from faltung.solvers.product import product_of, spans, without_data_gradient
 from faltung.solvers.requirements import at_least, at_most, equals, feature, one_of
@@ -157,7 +157,7 @@ class DepthwiseBands(Solver):
         multiplying = spots * high * (config.blocks_m * max(4.5 * blocks, 2 * products) + 4)
         pieces = tile.staged_bytes / (64 * _run(x, 8)) * (1 if x.order[-1] == WIDTH else 8)
         clocks = multiplying + 3 * pieces + tile.n * tile.h * tile.w / 16 + 400 + 12 * high * tile.band
-        working = ceil_div(tile.count * problem.groups, device.compute_units) * clocks * 1e-3 / device.clock_mhz
+        working = ceil_div(tile.count * problem.groups, device.compute_units) * clocks_ms(0.85 * clocks, device)
         launches = 1 + (tile.to_weights and tile.walkers > 1)
         return launches * launch_ms(device) + overlapped_ms(working, traffic_ms(problem.nbytes, device))
 

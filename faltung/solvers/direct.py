@@ -93,8 +93,11 @@ def _clocks(tile: Tile) -> float:
     held = product.steps[2] * config.item_w + len(tile.reach_w)
     staging = sum(count * (3 + 3 * p.channels_last + 28 / p.lanes) for count, p in staged) + 12 * weights
     idle = round_up(tile.items, 32) / tile.items * max(1, 160 * tile.local_bytes / 46_000 / tile.items)
-    return (1.6 if tile.to_weights else 1.25) * (
-        held_rows * max(multiplying + (held + other) / 4 + 8, 4 * held + 2 * other) * idle + staging
+    waiting = 1.5 if high * taps == 1 or product.tensors[IMAGE].channels_last else 1  # for patches that serve briefly
+    return (
+        waiting
+        * (1.6 if tile.to_weights else 1.25)
+        * (held_rows * max(multiplying + (held + other) / 4 + 8, 4 * held + 2 * other) * idle + staging)
     )
 
 

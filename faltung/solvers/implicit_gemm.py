@@ -75,7 +75,7 @@ class _Tiles:
     def engine(product: Product, device: DeviceInfo, config: Config) -> Engine:
         sums, size = config.item_rows * config.item_columns, _group_size(config)
         resident = max({16: 768, 32: 512, 64: 384}[sums] // size, 1)
-        lane_clocks = config.rows * config.columns * (1.15 + 10 / sums) + 12 * (config.rows + config.columns)
+        lane_clocks = config.rows * config.columns * (1.3 + 10 / sums) + 12 * (config.rows + config.columns)
         term_ms = resident * 2 * lane_clocks / unit_flops_per_ms(device)
         slots = resident * device.compute_units
         return Engine(config.rows, config.columns, config.depth, term_ms, 24 * term_ms, slots, _LONGEST_SUM)

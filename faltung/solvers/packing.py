@@ -59,7 +59,7 @@ class Packing:
     def copying_ms(self, device: DeviceInfo) -> float:
         sizes = [source.nbytes + self.planes * target.nbytes for source, target in self.copies]
         sizes += [2 * self.result.nbytes] if self.result else []
-        return sum(launch_ms(device) + 1.25 * traffic_ms(nbytes, device) for nbytes in sizes)
+        return sum(launch_ms(device) + 1.05 * traffic_ms(nbytes, device) for nbytes in sizes)
 
 
 def _along_rows(product: Product) -> Product | None:

@@ -58,7 +58,7 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
         line // 2
     )  # two lines of memory
     copying = (4.8 if straddles else 2.8) * (config.rows + config.columns)
-    storing = 1200 + storing_clocks(product, config)
+    storing = 1200 + storing_clocks(product, config) * (1.5 if config.consumers == 1 else 1)
     longest = 2**26 if packing.flushes or product.problem.dtype == INT8 else LONGEST_TENSOR_SUM
     pairs = _PAIRS[packing.planes]
     share = _slice_bytes(product) / LINE_BYTES

@@ -116,11 +116,16 @@ class _CudaCall:
         log_call(self.problem, self._options, self._solution)
         if torch._C._cuda_isCurrentStreamCapturing():
             _captured.add(self)
-        nbytes = self._executable.scratch_bytes
-        scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._where) if nbytes else None
         addresses = [tensor.data_ptr() & -_ALIGNMENT_BYTES for tensor in tensors]
-        addresses.append(0 if scratch is None else scratch.data_ptr())
-        self._executable(addresses, torch._C._cuda_getCurrentRawStream(self._index))
+        nbytes, stream = self._executable.scratch_bytes, torch._C._cuda_getCurrentRawStream(self._index)
+        previous, scratch = torch._C._cuda_exchangeDevice(self._index), 0
+        try:  # what torch.cuda.caching_allocator_alloc does, which costs less than a tensor
+            scratch = nbytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
+            self._executable([*addresses, scratch], stream)
+        finally:
+            if scratch:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+            torch._C._cuda_maybeExchangeDevice(previous)
 
 
 Prepared = tuple[_CpuCall | _CudaCall, torch.Size, tuple[int, ...]]

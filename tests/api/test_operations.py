@@ -89,6 +89,36 @@ def test_int8_scales_first_rounds_to_even_and_saturates_last():
     ]
 
 
+@pytest.mark.parametrize("groups", [1, 16])
+def test_int8_saturates_far_out_and_takes_nan_as_zero(groups):
+    bias = np.array(
+        [
+            np.nan,
+            np.inf,
+            -np.inf,
+            1e30,
+            -1e30,
+            2**32,
+            -(2**32),
+            2**31,
+            126.5,
+            127.5,
+            -128.5,
+            -127.5,
+            0.5,
+            1.5,
+            -0.5,
+            -2.5,
+        ],
+        "f4",
+    )
+    x, w = np.zeros((2, 4, 4, 16), np.int8), np.zeros((16, 3, 3, 16 // groups), np.int8)
+    options = dict(bias=bias, groups=groups, out_dtype=np.int8, layout="NHWC")
+    for solution in faltung.find(x, w, **options).solutions:
+        y = faltung.conv(x, w, solver=solution.solver, **options).reshape(-1, 16)
+        assert y.tolist() == [[0, 127, -128, 127, -128, 127, -128, 127, 126, 127, -128, -128, 0, 2, 0, -2]] * 8
+
+
 def test_int8_is_exact_over_its_whole_range():
     x, w = (RANDOM.integers(-128, 128, shape).astype(np.int8) for shape in ((32, 28, 28, 64), (128, 3, 3, 64)))
     exact = np.moveaxis(torch_results(np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1), stride=2, padding=1), 1, -1)

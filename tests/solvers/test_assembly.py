@@ -19,6 +19,7 @@ LAYERS = (
     "conv -n 8 -c 128 -H 14 -W 14 -k 128 -p 1 -q 1",
     f"convint8 -n 8 -c 128 -H 14 -W 14 -k 128 -p 1 -q 1 {NHWC} -F 1",
     f"convfp16 -n 8 -c 96 -H 28 -W 28 -k 96 -g 96 -p 1 -q 1 {NHWC}",
+    "convfp16 -n 8 -c 96 -H 14 -W 14 -k 96 -g 96 -p 1 -q 1",
     "convfp16 -n 8 -c 96 -H 28 -W 28 -k 96 -g 96 -y 13 -x 13 -p 6 -q 6",
 )
 

@@ -22,12 +22,19 @@ CASES = {
     "winograd_4x4": ["conv -n 1 -c 5 -H 5 -W 7 -k 3 -p 1 -q 1"],
     "winograd_rows": [f"conv -_ 3 -n 1 -c 3 -! 3 -H 2 -W 9 -k 5 -y 1 -x 5 -$ 1 -q 2 {NDHWC}"],
     "depthwise": [f"convfp16 -n 2 -c 10 -H 5 -W 9 -k 10 -g 10 -p 1 -q 1 -u 2 -v 2 {NHWC}"],
-    "depthwise_strips": [f"convfp16 -n 2 -c 12 -H 5 -W 9 -k 12 -g 12 -p 1 -q 1 -u 2 {NHWC}"],
+    "depthwise_strips": [
+        f"convfp16 -n 2 -c 12 -H 5 -W 9 -k 12 -g 12 -p 1 -q 1 -u 2 {NHWC}",
+        "conv -n 3 -c 5 -H 5 -W 9 -k 5 -g 5 -p 1 -q 1",
+    ],
+    "depthwise_planes": ["convfp16 -n 3 -c 24 -H 5 -W 9 -k 24 -g 24 -p 1 -q 1 -u 2 -v 2"],
     "direct": ["conv -n 2 -c 6 -H 5 -W 19 -k 9 -g 3 -p 1 -q 1 -v 2", f"convbfp16 -n 1 -c 16 -H 5 -W 9 -k 3 {NHWC}"],
     "register_tiles": [
         f"conv {DENSE} -v 2",
         f"conv {DENSE} {NHWC}",
         f"convfp16 -n 1 -c 16 -H 4 -W 9 -k 16 -g 8 {NHWC}",
+        f"convint8 -n 1 -c 6 -H 4 -W 5 -k 5 {NHWC}",
+        "conv -n 2 -c 5 -H 3 -W 9 -k 7 -y 1 -x 1",
+        f"conv -n 2 -c 4 -H 3 -W 3 -k 16 -y 1 -x 1 {NHWC}",
     ],
 }
 RUN = """
@@ -45,7 +52,7 @@ for problem in (problem for command in sys.argv[3:] for problem in problems(comm
         count += 1
 print(count)
 """
-ONLY = {"depthwise_strips": "gpu", "register_tiles": "cpu"}
+ONLY = {"depthwise_planes": "gpu", "depthwise_strips": "gpu", "register_tiles": "cpu"}
 
 
 def under_oclgrind(code, arguments, log):
