@@ -85,6 +85,7 @@ class Launch:
     sizes: Mapping[str, int | float] = field(default_factory=dict)
     pinned: bool = False
     weights_only: bool = False  # reads w alone, and writes PACKED
+    only_rounds: bool = False  # it alone writes a weight gradient, from float32 sums, and can do so in any type
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,14 @@ class Plan:
         """The size of each scratch buffer that is used."""
         sizes = {WORKSPACE: self.workspace_bytes - self.packed_bytes, PACKED: self.packed_bytes}
         return {name: size for name, size in sizes.items() if size}
+
+    def unrounded(self) -> "Plan | None":
+        """The plan that writes a 16-bit weight gradient's sums as float32 instead, if its last launch can."""
+        if not self.launches or not (last := self.launches[-1]).only_rounds:
+            return None
+        return replace(
+            self, launches=(*self.launches[:-1], replace(last, defines={**last.defines, "OUT_TYPE": "float32"}))
+        )
 
     def pin(self) -> "Plan":
         """The plan with every size compiled in."""

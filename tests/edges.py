@@ -41,6 +41,8 @@ EDGES = {
     "deep_sums": "-n 1 -c 2048 -H 4 -W 4 -k 8 -p 1 -q 1",
     "epilogue": "-n 2 -c 16 -H 8 -W 10 -k 24 -p 1 -q 1 --alpha 0.5 --beta -2 --bias_type float32 "
     "--scale_type float32 --residual_type float32 --activation silu",
+    "narrow_residual": "-n 2 -c 16 -H 8 -W 9 -k 40 -p 1 -q 1 --beta 0.5 --bias_type float32 --residual_type float16 "
+    "--activation relu",
     "depthwise_epilogue": "-n 2 -c 16 -H 8 -W 8 -k 16 -g 16 -p 1 -q 1 --bias_type float32 --activation relu",
     "gaps_and_flips": "-n 2 -c 8 -H 6 -W 8 -k 8 -p 1 -q 1 --in_strides 0,1001,-61,0,10,1,430 "
     "--out_strides 0,1000,1,0,-130,16,653 --fil_strides 0,75,9,0,-3,-1,9",

@@ -45,22 +45,6 @@ INLINE Site site_add(Site a, Site b) {
 #define REALS(value) ((reals_t)(REAL)(value))
 #if FAST_SIGMOID  // NVIDIA's approximations are off by a few parts in 2**24, which a 16-bit result does not show
 INLINE reals_t sigmoid_of(reals_t v) {
-#if SIGMOID_VARIANT
-    float lanes[OUT_LANES];
-    VSTORE(OUT_LANES, v * -M_LOG2E_F, lanes);
-    EACH(i, OUT_LANES) {
-        float t;
-        if (i % SIGMOID_VARIANT == SIGMOID_VARIANT - 1 && SIGMOID_VARIANT < 8) {
-            asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(lanes[i]));
-            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(1 + t));
-        } else {
-            asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(-fabs(lanes[i])));
-            const float guess = fma(fma(t, 0.32323232f, -0.80808081f), t, 0.98989899f), error = fma(-t, guess, 1 - guess);
-            lanes[i] = fma(guess, fma(error, error, error), guess) * (lanes[i] > 0 ? t : 1);
-        }
-    }
-    return VLOAD(OUT_LANES, lanes);
-#else
     float lanes[OUT_LANES];
     VSTORE(OUT_LANES, v * -M_LOG2E_F, lanes);
     UNROLL for (int i = 0; i < OUT_LANES; i++) {
@@ -68,7 +52,6 @@ INLINE reals_t sigmoid_of(reals_t v) {
         asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(lanes[i]) : "f"(1 + lanes[i]));
     }
     return VLOAD(OUT_LANES, lanes);
-#endif
 }
 #else
 #define sigmoid_of(v) (REALS(1) / (REALS(1) + exp(-(v))))
@@ -168,7 +151,7 @@ INLINE results_t results_of(EPILOGUE_PARAMETERS, Channels channels, Site site, S
 #ifdef BIAS_TYPE
     v += channels.bias;
 #endif
-#ifdef RESIDUAL_TYPE
+#if defined RESIDUAL_TYPE && !RESIDUAL_FIRST  // else the sums started from it
     v += FUSED(RESIDUAL, residual) * BETA;
 #endif
     return rounded(ACTIVATION(v));

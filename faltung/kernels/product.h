@@ -50,6 +50,7 @@ INLINE Job job_at(const Sizes sizes, index_t number) {
 typedef struct { index_t lead; int d, h, w; } Digits;
 
 INLINE Digits pixel_digits(const Sizes sizes, index_t i) {
+    if (IS_ONE_ROW) return (Digits){i >= Q, 0, 0, i >= Q ? 0 : i};
     const int q = digit(&i, Q), p = digit(&i, P), o = digit(&i, O);
     const Digits digits = {i, o, p, q};
     return digits;
@@ -81,7 +82,7 @@ typedef struct { Site site; index_t count; } Target;
 INLINE Target target_of_pixel(const Sizes sizes, Part part, index_t i) {
     const Digits at = pixel_digits(sizes, i);
     const int d = at.d * PHASES_D, h = at.h * PHASES_H, w = at.w * PHASES_W;
-    Target target = {site_at(sizes, 0, at.lead, 0, d, h, w), at.lead < N ? RESULT_RUN - i % RESULT_RUN : 0};
+    Target target = {site_at(sizes, 0, at.lead, 0, d, h, w), at.lead >= N ? 0 : IS_ONE_ROW ? Q - i : RESULT_RUN - i % RESULT_RUN};
     if (GRID_OVERHANGS) {
         const bool inside = at.lead < N && d + part.d.phase < RESULT_D && h + part.h.phase < RESULT_H;
         target.count = inside ? max((int)CEIL_DIV(RESULT_W - w - part.w.phase, PHASES_W), 0) : 0;

@@ -85,9 +85,8 @@ KERNEL product_mma(global const operand_t *restrict a, global const operand_t *r
     COMMIT_COPIES()
     ROLLED for (int stage = 0; stage < STAGES - 1; stage++) { START_STAGE(stage * STAGE_BYTES, job.first + stage * TILE_DEPTH); }
 
-    ask_for_residual(job, job.row + row, job.column + column, EPILOGUE_ARGUMENTS);
     sum_t sums[ROW_BLOCKS][SUMS];
-    EACH(i, ROW_BLOCKS) EACH(j, SUMS) sums[i][j] = 0;
+    start_tile(sums, job, job.row + row, job.column + column, EPILOGUE_ARGUMENTS);
     // Each half of a slice is loaded while the one before is multiplied.
     uint4 of_a[2][ROW_BLOCKS], of_b[2][WARP_COLUMNS / 16];
 #define LOAD_HALF(second)                                                                                \

@@ -57,10 +57,10 @@ KERNEL product_warps(global const operand_t *restrict a, global const operand_t 
     Place rows[TILE_ROWS / 8], columns[TILE_COLUMNS / 8];
     EACH(i, left.lines) rows[i] = outer_place(sizes, job, true, 8 * i + lane / 4, 1);
     EACH(j, right.lines) columns[j] = outer_place(sizes, job, false, 8 * j + lane / 4, 1);
-    if (!sharer) ask_for_residual(job, job.row, job.column, EPILOGUE_ARGUMENTS);
 
     sum_t sums[ROW_BLOCKS][SUMS];
     EACH(i, ROW_BLOCKS) EACH(j, SUMS) sums[i][j] = 0;
+    if (!sharer) start_tile(sums, job, job.row, job.column, EPILOGUE_ARGUMENTS);
     ROLLED for (index_t first = job.first + sharer * AHEAD * TILE_DEPTH; first < job.last; first += SHARERS * AHEAD * TILE_DEPTH) {
         uint4 of_a[AHEAD][TILE_ROWS / 8], of_b[AHEAD][TILE_COLUMNS / 8];
         EACH(slice, AHEAD) {

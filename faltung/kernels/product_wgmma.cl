@@ -96,11 +96,10 @@ INLINE void add_product(sum_t sums[ROW_BLOCKS][SUMS], Ring of_a, Ring of_b, uint
                   A_ALONG_DEPTH, B_ALONG_DEPTH);
 }
 
-// The sums over the next `steps` slices of the ring. A stage is given back once the products after its own have begun.
+// Adds the products of the next `steps` slices of the ring. A stage is given back once the products after its own have begun.
 INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint warpgroup) {
     const bool speaks_for_warp = get_local_id(0) % 32 == 0;
     uint previous = 0;
-    EACH_SUM(i, j) sums[i][j] = 0;
     EACH_INSTRUCTION(i, j) WGMMA_PIN(sums[i] + j / 2);
     ROLLED for (int step = 0; step < steps; step++) {
         const Ring largest = *ring;
@@ -124,25 +123,27 @@ INLINE void multiply(sum_t sums[ROW_BLOCKS][SUMS], Ring *ring, int steps, uint w
     if (steps > 0 && speaks_for_warp) barrier_arrive(emptied(*ring, previous));
 }
 
+// Where all jobs have the same columns, a compiler that knew it would load their biases once, and spill them.
+#define FIRST_COLUMN(job) (HAS_EPILOGUE ? (index_t)from_first_lane(job.column) : job.column)
+
 INLINE void consume(Ring ring, uint warpgroup, EPILOGUE_PARAMETERS) {
     for (index_t number = get_group_id(0); number < JOBS; number += GROUPS) {
         const Job job = job_at(sizes, number);
         const int steps = CEIL_DIV(job.last - job.first, SLICE_TERMS);
         const index_t first_row = job.row + warpgroup * ROW_BLOCKS * 64 + get_local_id(0) % WARPGROUP / 32 * 16;
-        ask_for_residual(job, first_row, job.column, EPILOGUE_ARGUMENTS);
         sum_t totals[ROW_BLOCKS][SUMS];
+        start_tile(totals, job, first_row, FIRST_COLUMN(job), EPILOGUE_ARGUMENTS);
 #if FLUSH_STEPS
-        EACH_SUM(i, j) totals[i][j] = 0;
         for (int done = 0; done < steps; done += FLUSH_STEPS) {
             float sums[ROW_BLOCKS][SUMS];
+            EACH_SUM(i, j) sums[i][j] = 0;
             multiply(sums, &ring, min(steps - done, FLUSH_STEPS), warpgroup);
             EACH_SUM(i, j) totals[i][j] += sums[i][j];
         }
 #else
         multiply(totals, &ring, steps, warpgroup);
 #endif
-        // Where all jobs have the same columns, a compiler that knew it would load their biases once, and spill them.
-        store_tile(totals, job, first_row, HAS_EPILOGUE ? from_first_lane(job.column) : job.column, EPILOGUE_ARGUMENTS);
+        store_tile(totals, job, first_row, FIRST_COLUMN(job), EPILOGUE_ARGUMENTS);
     }
 }
 

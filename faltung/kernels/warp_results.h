@@ -1,4 +1,4 @@
-// How a warp stores its part of a product: ROW_BLOCKS blocks of 16 rows, ROW_BLOCK_PITCH apart, by WARP_COLUMNS columns.
+// How a warp starts and stores its part of a product: ROW_BLOCKS blocks of 16 rows, ROW_BLOCK_PITCH apart, by WARP_COLUMNS columns.
 // Those are a multiple of 32, or else all that there are.
 //
 // Lane t holds rows t / 4 + {0, 8} of columns 8 * j + 2 * (t % 4) + {0, 1} of a block, at sums[block][4 * j + ...].
@@ -44,9 +44,34 @@ INLINE Rows own_rows(Job job, index_t first_row, const Sizes sizes) {
     return rows;
 }
 
-// Before the products, so that the residual has come from memory when they end.
-INLINE void ask_for_residual(Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
-#ifdef RESIDUAL_TYPE
+// Loads for what lies past an edge go to the origin. With no branch around them, they can wait side by side.
+INLINE Site site_if(bool exists, Site site) {
+    return (Site){exists ? site.out : 0, exists ? site.scale : 0, exists ? site.bias : 0, exists ? site.residual : 0};
+}
+
+#if RESIDUAL_FIRST
+// The sums start from the residual. Now there are registers for all its loads to wait side by side, and later none.
+INLINE void start_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
+    const Rows rows = own_rows(job, first_row, sizes);
+    uint4 runs[CEIL_DIV(WARP_COLUMNS, 32)][2 * ROW_BLOCKS];
+    EACH(j, CEIL_DIV(WARP_COLUMNS, 32)) {
+        const Target column = column_target(sizes, job, first_column + 32 * j + (int)get_local_id(0) % 4 * 8);
+        EACH(i, 2 * ROW_BLOCKS)
+            runs[j][i] = load_words_4(ELEMENT(RESIDUAL, residual, site_if(rows.at[i].count && column.count, site_add(rows.at[i].site, column.site)).residual));
+    }
+    EACH(j, CEIL_DIV(WARP_COLUMNS, 32)) EACH(i, 2 * ROW_BLOCKS) {
+        uint words[4] = {runs[j][i].x, runs[j][i].y, runs[j][i].z, runs[j][i].w};
+        transpose_among_threads(words, 4, 1);
+        EACH(pair, WARP_COLUMNS < 32 ? WARP_COLUMNS / 8 : 4) {
+            const float2 values = WIDEN(RESIDUAL_TYPE, float, 2, as_ushort2(words[pair])) * BETA;
+            sums[i / 2][16 * j + 4 * pair + i % 2 * 2] = values.x, sums[i / 2][16 * j + 4 * pair + i % 2 * 2 + 1] = values.y;
+        }
+    }
+}
+#else
+INLINE void start_tile(sum_t sums[ROW_BLOCKS][SUMS], Job job, index_t first_row, index_t first_column, EPILOGUE_PARAMETERS) {
+    EACH(i, ROW_BLOCKS) EACH(j, SUMS) sums[i][j] = 0;
+#ifdef RESIDUAL_TYPE  // comes from memory during the products
     const Rows rows = own_rows(job, first_row, sizes);
     UNROLL for (int j = 0; j < WARP_COLUMNS; j += 128) {
         const int own = j + get_local_id(0) % 4 * 32;
@@ -56,11 +81,7 @@ INLINE void ask_for_residual(Job job, index_t first_row, index_t first_column, E
     }
 #endif
 }
-
-// Loads for what lies past an edge go to the origin. With no branch around them, they can wait side by side.
-INLINE Site site_if(bool exists, Site site) {
-    return (Site){exists ? site.out : 0, exists ? site.scale : 0, exists ? site.bias : 0, exists ? site.residual : 0};
-}
+#endif
 
 #if WORD_ROWS
 // The epilogue works on pairs, which leaves fewer words to exchange: each holds a pair from WORD_ROWS rows. Each thread

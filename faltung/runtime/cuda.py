@@ -20,6 +20,7 @@ from faltung.runtime.device import Device
 
 Upload = Callable[[Array], Any]
 _MAPS = "maps"  # scratch, in which each work-group completes its own copies of the tensor maps
+_thread = threading.local()
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
@@ -84,13 +85,14 @@ class StreamExecutable:
             driver.cuCtxPopCurrent()
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        """The tensors' addresses are multiples of 16 bytes. The last is of `scratch_bytes`, at a multiple of 256."""
+        """The tensors' addresses are multiples of 16 bytes. The last is of `scratch_bytes`, at a multiple of 256.
+
+        The device must be the thread's current one. A thread that has not yet used it gets its context.
+        """
         with self._lock:
-            driver.cuCtxPushCurrent(self._context)
-            try:
-                for step in self._steps:
-                    for i, number, distance in step.bound:
-                        step.addresses[i] = addresses[number] + distance
-                    _checked(driver.cuLaunchKernel(*step.shape, stream, step.parameters, 0), "launching")
-            finally:
-                driver.cuCtxPopCurrent()
+            if not hasattr(_thread, "has_context"):
+                _thread.has_context = _checked(driver.cuCtxSetCurrent(self._context), "launching")
+            for step in self._steps:
+                for i, number, distance in step.bound:
+                    step.addresses[i] = addresses[number] + distance
+                _checked(driver.cuLaunchKernel(*step.shape, stream, step.parameters, 0), "launching")

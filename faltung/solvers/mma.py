@@ -69,7 +69,7 @@ def _packing(problem: Problem, device: DeviceInfo) -> Packing:
 def _schedule(packing: Packing, device: DeviceInfo, config: Config) -> tuple[float, Tiling]:
     dtype, resident = packing.product.problem.dtype, _resident(config)
     multiplying = config.rows * config.columns / 64 * (1.9 + 20 / config.warp_rows + 20 / config.warp_columns)
-    slice_ms = resident * max(multiplying, 2.6 * (config.rows + config.columns)) * 1e-3 / device.clock_mhz
+    slice_ms = resident * max(multiplying, 2.3 * (config.rows + config.columns)) * 1e-3 / device.clock_mhz
     depth, longest = _SLICE_BYTES // dtype.itemsize, longest_sum(packing.product.problem)
     slots = resident * device.compute_units
     scattering = 3 if packing.product.roles[1] == PIXEL and packing.product.phases[2] > 1 else 1  # parts of sectors
@@ -89,7 +89,7 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
     defines |= dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, STAGES=stages)
     defines |= dict(WARP_ROWS=config.warp_rows, WARP_COLUMNS=config.warp_columns)
     slices, rest = divmod(product.padded_channels * product.problem.dtype.itemsize, _SLICE_BYTES)
-    defines["WHOLE_SLICES"] = product.result != WEIGHTS and slices > 1 and not rest
+    defines["WHOLE_SLICES"] = product.result != WEIGHTS and slices > 1 and not rest and _group_size(config) > 64
     for operand, (name, _) in product.operands.items():
         defines[f"{operand}_ALONG_DEPTH"] = not _crosses(product, name)
     return placed_launch("product_mma", product, device, tiling, _group_size(config), defines, {})
@@ -108,7 +108,7 @@ class Mma(Solver):
             lambda config: math.gcd(256, 4 * config.rows) % _group_size(config) == 0,
         )
         .where("several warps", lambda config: _group_size(config) > 32)
-        .where("warps are square, or tall", lambda config: config.warp_rows + 16 >= config.warp_columns)
+        .where("warps are about square", lambda config: abs(config.warp_rows - config.warp_columns) < 32)
     )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:

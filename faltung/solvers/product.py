@@ -199,6 +199,9 @@ class Product:
     def defines(self) -> dict[str, int | str]:
         defines = self.direction_defines() | dict(zip(("ROW", "COLUMN", "DEPTH"), self.roles, strict=True))
         defines["GRID_OVERHANGS"] = math.prod(self.phases) * self.pixel_block > 1
+        defines["IS_ONE_ROW"] = (
+            self.problem.batch * math.prod(self.grid[:2]) == 1 == math.prod(self.phases) * self.pixel_block
+        )
         # With the filters' tiles first, neighbouring jobs share their part of the image.
         return defines | dict(CHANNELS_LAST=self.channels_last, ROWS_FIRST=self.roles[0] == FILTER)
 

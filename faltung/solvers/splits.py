@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, even_size, round_up, walking_launch
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import Epilogue, Problem, Tensor
+from faltung.problem import BACKWARD_WEIGHTS, Epilogue, Problem, Tensor
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL
 from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms
@@ -128,4 +128,6 @@ def in_splits(
     if splits == 1:
         return main(problem)
     partials = workspace.take(sum_type(problem.dtype), problem.result.shape, order, copies=splits)
-    return [*main(problem.with_result(partials, Epilogue())), add_splits(problem, device, partials, splits)]
+    rounds_weights = problem.direction is BACKWARD_WEIGHTS and problem.result.dtype.itemsize == 2
+    adding = replace(add_splits(problem, device, partials, splits), only_rounds=rounds_weights)
+    return [*main(problem.with_result(partials, Epilogue())), adding]

@@ -1,5 +1,7 @@
 """The implicit GEMM on tensor cores for small problems and very few channels. kernels/product_warps.cl explains it."""
 
+import functools
+
 from faltung.kernels.macros import ceil_div, even_size, register_limit
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import Problem
@@ -7,7 +9,7 @@ from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import clocks_ms
 from faltung.solvers.implicit_gemm import placed_launch
 from faltung.solvers.mma import FOR_WARPS, longest_sum
-from faltung.solvers.product import IMAGE, PIXEL, WEIGHTS, Product, Tiling, product_of
+from faltung.solvers.product import IMAGE, PIXEL, WEIGHTS, Product, Tiling, as_one_row, product_of
 from faltung.solvers.requirements import at_most
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import Engine, in_splits, schedule
@@ -17,6 +19,12 @@ from faltung.solvers.workspace import Workspace
 
 _FEWEST_WARPS, _LOCAL_BYTES = 4, 48 * 1024  # in a work-group
 _LATENCY = 900  # of a round of loads, in clocks
+
+
+@functools.lru_cache(maxsize=64)
+def _product(problem: Problem) -> Product:
+    """In one row, finding a pixel takes no division."""
+    return product_of(as_one_row(problem))
 
 
 def _is_whole(product: Product, name: str) -> bool:
@@ -39,6 +47,14 @@ def _ahead(product: Product, config: Config) -> int:
     most = max(2 * spare // (config.rows + config.columns), 1)
     slices = ceil_div(product.extents[2], 4 * pitch_of(product.problem.dtype) * config.sharers)
     return most if product.result == WEIGHTS else even_size(slices, most)
+
+
+def _work_items(product: Product, config: Config) -> int:
+    """Those that a multiprocessor is to have registers for."""
+    if _ahead(product, config) > 1 or config.rows * config.columns > 1024:
+        return 32 * _warps(config)
+    is_light = config.columns == 16 and all(_is_whole(product, name) for name, _ in product.operands.values())
+    return 512 if not is_light else 768 if config.rows == 64 else 1280
 
 
 def _slice_clocks(product: Product, config: Config) -> float:
@@ -77,7 +93,7 @@ def _schedule(product: Product, device: DeviceInfo, config: Config) -> tuple[flo
 
 def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling) -> Launch:
     defines, ahead, warps = warp_stores(product), _ahead(product, config), _warps(config)
-    defines |= register_limit(device, 32 * warps if ahead > 1 or config.rows * config.columns > 1024 else 512)
+    defines |= register_limit(device, _work_items(product, config))
     defines |= dict(TILE_ROWS=config.rows, TILE_COLUMNS=config.columns, SHARERS=config.sharers, AHEAD=ahead)
     for operand, (name, _) in product.operands.items():
         defines |= {f"{operand}_WHOLE": _is_whole(product, name), f"{operand}_IN_ROWS": _in_rows(product, name)}
@@ -103,14 +119,15 @@ class Warps(Solver):
     )
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
-        columns = product_of(problem).extents[1]
+        columns = _product(problem).extents[1]
         return self.space.where("16 columns if that is all", lambda config: (config.columns == 16) == (columns <= 16))
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
-        return _schedule(product_of(problem), device, config)[0]
+        return _schedule(_product(problem), device, config)[0]
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
-        workspace, (_, tiling) = Workspace(device), _schedule(product_of(problem), device, config)
+        problem, workspace = _product(problem).problem, Workspace(device)
+        _, tiling = _schedule(product_of(problem), device, config)
         return workspace.plan(
             in_splits(
                 problem,

@@ -71,12 +71,22 @@ def schedule_for(packing: Packing, device: DeviceInfo, config: Config) -> tuple[
     return schedule(product, engine, device, packing.workspace.free_bytes)
 
 
+def _can_start_from_residual(product: Product) -> bool:
+    epilogue = product.problem.epilogue
+    if epilogue.residual is None or epilogue.scale or epilogue.alpha != 1 or product.problem.dtype == INT8:
+        return False
+    is_aligned = epilogue.residual.is_aligned(product.digits(product.result, product.roles[1]), 8)
+    return is_aligned and epilogue.residual.dtype.itemsize == 2
+
+
 def warp_stores(product: Product) -> dict[str, int | str]:
     """Stores fill whole sectors: a thread stores a run of 8 narrow elements or 2 wide ones, or a warp 32."""
     problem, in_runs = product.problem, product.stores_aligned(8)
     is_narrow = in_runs and problem.result.dtype.itemsize <= 2
-    word_rows = 2 // problem.result.dtype.itemsize if is_narrow and not problem.epilogue.residual else 0
-    manner = dict(WORD_ROWS=word_rows, COLUMNS_ARE_CHANNELS=product.roles[1] == FILTER, OUT_ALIGNED=in_runs)
+    starts = is_narrow and _can_start_from_residual(product)
+    word_rows = 2 // problem.result.dtype.itemsize if starts or (is_narrow and not problem.epilogue.residual) else 0
+    manner = dict(WORD_ROWS=word_rows, RESIDUAL_FIRST=starts, OUT_ALIGNED=in_runs)
+    manner["COLUMNS_ARE_CHANNELS"] = product.roles[1] == FILTER
     return dict(OUT_LANES=8 if is_narrow and not word_rows else 2 if in_runs else 1, **manner)
 
 

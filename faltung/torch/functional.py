@@ -1,19 +1,18 @@
 """The convolutions of torch.nn.functional, with their signatures."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from faltung.errors import ArgumentError, ShapeError
-from faltung.torch import operators
+from faltung.torch import eager, operators
 from faltung.torch.tensors import Geometry
 
 PerAxis = int | Sequence[int]
 
 
 def _per_axis(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
-    if type(value) is tuple and len(value) == rank:
-        return value
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, rank):
         raise ArgumentError(f"{name} is {value!r}, but must be one value or {rank}.")
@@ -29,33 +28,35 @@ def _named_padding(
     return [tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)]
 
 
-def convolve(
-    rank: int,
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis | None = None,
-) -> torch.Tensor:
-    """Transposed if there is an `output_padding`."""
+def _geometry(
+    taps: Sequence[int], stride: PerAxis, padding: PerAxis | str, dilation: PerAxis, groups: int, extra: PerAxis | None
+) -> Geometry:
+    rank = len(taps)
+    steps, gaps = _per_axis("stride", stride, rank), _per_axis("dilation", dilation, rank)
+    if isinstance(padding, str):
+        before, after = _named_padding(padding, taps, steps, gaps)
+    else:
+        before = after = _per_axis("padding", padding, rank)
+    output_padding = _per_axis("output_padding", 0 if extra is None else extra, rank)
+    return Geometry(steps, before, after, gaps, extra is not None, output_padding, groups)
+
+
+def convolve(rank: int, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    """The options are those of `_geometry`. It is transposed if there is an output padding."""
     axes, kind = x.dim() - rank, "cuda" if x.is_cuda else "cpu"
     if w.dim() != rank + 2 or axes not in (1, 2):
         raise ShapeError(f"A {rank}-D convolution cannot take input {tuple(x.shape)} and weight {tuple(w.shape)}.")
-    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-        x, w, bias = x if x.dtype == dtype else x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype)
-    steps, gaps = _per_axis("stride", stride, rank), _per_axis("dilation", dilation, rank)
-    if isinstance(padding, str):
-        before, after = _named_padding(padding, w.shape[2:], steps, gaps)
-    else:
-        before = after = _per_axis("padding", padding, rank)
-    extra = (0,) * rank if output_padding is None else _per_axis("output_padding", output_padding, rank)
-    geometry = Geometry(steps, before, after, gaps, output_padding is not None, extra, groups)
-    y: torch.Tensor = operators.convolve(x if axes == 2 else x[None], w, bias, geometry)
-    return y if axes == 2 else y[0]
+    if axes == 1:
+        return convolve(rank, x[None], w, bias, *options)[0]
+    casts = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    if casts and x.dtype != (dtype := torch.get_autocast_dtype(kind)):
+        x = x.to(dtype)
+    y = eager.convolve(x, w, bias, casts, _geometry, *options) if eager.is_on() else None
+    if y is not None:
+        return y
+    if casts:
+        w, bias = w.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    return operators.convolution(x, w, bias, *_geometry(w.shape[2:], *options))  # type: ignore[no-any-return]
 
 
 def _plain(rank: int) -> Callable[..., torch.Tensor]:
@@ -69,7 +70,7 @@ def _plain(rank: int) -> Callable[..., torch.Tensor]:
         groups: int = 1,
     ) -> torch.Tensor:
         """As in torch.nn.functional."""
-        return convolve(rank, input, weight, bias, stride, padding, dilation, groups)
+        return convolve(rank, input, weight, bias, stride, padding, dilation, groups, None)
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
     return conv

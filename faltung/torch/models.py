@@ -27,7 +27,7 @@ class _Plain:
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        return convolve(weight.dim() - 2, input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return convolve(weight.dim() - 2, input, weight, bias, self.stride, padding, self.dilation, self.groups, None)
 
 
 class _Transposed:
@@ -36,7 +36,7 @@ class _Transposed:
             return super().forward(input, output_size)  # type: ignore[misc]
         rank, geometry = len(self.kernel_size), (self.stride, self.padding)
         extra = self._output_padding(input, output_size, *geometry, self.kernel_size, rank, self.dilation)
-        return convolve(rank, input, self.weight, self.bias, *geometry, self.dilation, self.groups, extra)
+        return convolve(rank, input, self.weight, self.bias, *geometry, self.dilation, self.groups, tuple(extra))
 
 
 class Conv1d(_Plain, nn.Conv1d): ...

@@ -5,13 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Direction
-from faltung.torch.tensors import Geometry, empty, has_channels_last, run
+from faltung.torch.tensors import Geometry, Layout, empty, has_channels_last, layout_of, run
 
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, bool transposed, int[] output_padding, int groups"
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("faltung", "DEF")  # type: ignore[no-untyped-call]
 for _schema in (
@@ -23,6 +21,7 @@ for _schema in (
 convolution = torch.ops.faltung.convolution.default
 data_gradient = torch.ops.faltung.data_gradient.default
 weight_gradient = torch.ops.faltung.weight_gradient.default
+GRADIENTS = (data_gradient, weight_gradient)
 
 
 def _hashable(geometry: Sequence[Any]) -> Geometry:
@@ -53,34 +52,35 @@ def _fake_gradient(
     return empty(a, shape, channels_last)
 
 
-def _save(ctx: Any, a: torch.Tensor, b: torch.Tensor, geometry: Geometry) -> None:
-    ctx.geometry, ctx.layouts = geometry, ((a.shape, has_channels_last(a)), (b.shape, has_channels_last(b)))
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    a, b = inputs[:2]
+    ctx.geometry, ctx.layouts = _hashable(inputs[-7:]), (layout_of(a), layout_of(b))
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _save(ctx, inputs[0], inputs[1], _hashable(inputs[-7:]))
+def gradients(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    dy: torch.Tensor,
+    wanted: Sequence[bool],
+    layouts: Sequence[Layout],
+    geometry: Geometry,
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    dx = data_gradient(dy, w, *layouts[0], *geometry) if wanted[0] else None
+    return dx, weight_gradient(x, dy, *layouts[1], *geometry) if wanted[1] else None
 
 
-def _are_ordinary(*given: torch.Tensor | None) -> bool:
-    """Whether PyTorch's dispatcher has nothing to do for these tensors but to cost time."""
-    if is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    for t in given:
-        if t is not None and (type(t) not in _ORDINARY or t.is_meta or t.is_neg() or t._is_zerotensor()):
-            return False
-    return True
+def bias_gradient(dy: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return dy.sum([0, *range(2, dy.dim())], dtype=dtype)
 
 
 def _convolution_backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (x, w), (of_x, of_w), wanted, geometry = ctx.saved_tensors, ctx.layouts, ctx.needs_input_grad, ctx.geometry
-    if not torch.is_grad_enabled() and _are_ordinary(x, w, dy):
-        dx = run(BACKWARD_DATA, (dy, w), geometry, of_x) if wanted[0] else None
-        dw = run(BACKWARD_WEIGHTS, (x, dy), geometry, of_w) if wanted[1] else None
-    else:
-        dx = data_gradient(dy, w, *of_x, *geometry) if wanted[0] else None
-        dw = weight_gradient(x, dy, *of_w, *geometry) if wanted[1] else None
-    return dx, dw, dy.sum([0, *range(2, dy.dim())]) if wanted[2] else None, *[None] * 7
+    (x, w), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        *gradients(x, w, dy, wanted, ctx.layouts, ctx.geometry),
+        bias_gradient(dy) if wanted[2] else None,
+        *[None] * 7,
+    )
 
 
 def _data_gradient_backward(ctx: Any, dx: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -93,23 +93,6 @@ def _weight_gradient_backward(ctx: Any, dw: torch.Tensor) -> tuple[torch.Tensor 
     (x, dy), wanted = ctx.saved_tensors, ctx.needs_input_grad
     of_x = data_gradient(dy, dw, *ctx.layouts[0], *ctx.geometry) if wanted[0] else None
     return of_x, convolution(x, dw, None, *ctx.geometry) if wanted[1] else None, *[None] * 9
-
-
-class FaltungConvolution(torch.autograd.Function):
-    """`convolution`, past the dispatcher."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> Any:
-        _save(ctx, x, w, geometry)
-        return run(FORWARD, (x, w) if bias is None else (x, w, bias), geometry)
-
-    backward = staticmethod(_convolution_backward)
-
-
-def convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> Any:
-    if _are_ordinary(x, w, bias):
-        return FaltungConvolution.apply(x, w, bias, geometry)  # type: ignore[no-untyped-call]
-    return convolution(x, w, bias, *geometry)
 
 
 for _operator, _run, _fake, _backward in (

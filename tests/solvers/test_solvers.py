@@ -8,6 +8,7 @@ from edges import EDGES, layouts_of
 from nvidia_gpus.emulator import Emulated
 from support import STYLES, problems, run_plan
 
+from faltung import finder
 from faltung.problem.command import driver_command
 from faltung.reference.guards import stray_accesses
 from faltung.reference.trial import Trial
@@ -116,3 +117,13 @@ def test_a_weight_gradients_residual_may_lie_otherwise_than_the_result(device):
     for solver in (solver for solver in all_solvers() if not solver.refusals(problem, device.info)):
         trial, _ = run_plan(problem, Choice.best_guess(solver, problem, device.info).plan(problem, device.info), device)
         assert (verdict := trial.against_cpu_reference()).passed, f"{solver}: {verdict}"
+
+
+def test_a_plan_can_leave_a_weight_gradient_unrounded(device):
+    (narrow,), (wide,) = (problems(f"convbfp16 {EDGES['long_sums']} -F 4 {x}") for x in ("", "--result_type float32"))
+    plans = (solution.choice.plan(narrow, device.info) for solution in finder.immediate(narrow, device.info).solutions)
+    unrounded = [plan.unrounded() for plan in plans if plan.unrounded()]
+    assert unrounded
+    for plan in unrounded:
+        trial, _ = run_plan(wide, plan, device)
+        assert trial.against_cpu_reference().rms_error < 1e-5

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent import futures
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import faltung.torch
 from faltung import FaltungError, perfdb, settings
 from faltung.torch import operators
+from faltung.torch.threads import with_threads_asleep
 
 F = nn.functional
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -104,6 +106,42 @@ def test_autocast_and_channels_last(where):
         ours, theirs = (model.to(memory_format=torch.channels_last)(x) for model in _pair(where))
     assert (ours.dtype, ours.stride()) == (torch.bfloat16, theirs.stride())
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0.02)
+
+
+def _gradients_under_autocast(model, x, order):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        loss = model(x).float().square().mean()
+    if order == 2:
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    return torch.autograd.grad(loss, model.weight)[0]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_autocast_gives_float32_parameters_their_gradients(order, where):
+    theirs, x = nn.Conv2d(8, 16, 3).to(where), normal(where, 16, 8, 30, 30)
+    ours = copy.deepcopy(theirs)
+    faltung.torch.accelerate(ours)
+    for _ in range(2):  # the second time, from what was prepared
+        got, expected = (_gradients_under_autocast(model, x, order) for model in (ours, theirs))
+        torch.testing.assert_close(got, expected, atol=0.02 * float(expected.abs().max()), rtol=0)
+
+
+def test_calls_of_other_threads_and_of_odd_tensors_are_right(where):
+    x, w = normal(where, 2, 4, 7, 8), normal(where, 6, 4, 3, 2)
+    with futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: faltung.torch.conv2d(x, w, stride=[1, 1]), range(4)))
+    results.append(-faltung.torch.conv2d(torch._neg_view(x), w))
+    with torch.inference_mode():
+        results.append(faltung.torch.conv2d(x.clone(), w))
+    for y in results:
+        torch.testing.assert_close(y, F.conv2d(x, w))
+    assert faltung.torch.conv2d(x[:0], w).shape == (0, 6, 5, 7)
+
+
+def test_pytorchs_threads_work_again_after_a_failed_call():
+    with pytest.raises(ZeroDivisionError):
+        with_threads_asleep(lambda: 1 / 0)
+    assert torch.ones(2**20).sum() == 2**20
 
 
 def test_compile_takes_the_whole_graph(where):
