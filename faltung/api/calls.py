@@ -175,14 +175,16 @@ class Call:
 
     def on_host(self, given: Mapping[str, Any]) -> Array:
         device, out, buffers = self.device, given.get("out"), dict(self._constants)
-        in_place = device.hardware.is_cpu
+        in_place, wrapped = device.hardware.is_cpu, [] if out is None else [out]
         if out is not None:
             if not out.flags.writeable:
                 raise ArgumentError("out is read-only.")
             self._check_out(out, given)
         for name in self._inputs:
             storage = self._flatten[name](given[name])
-            buffers[name] = device.wrap(storage, writable=False) if in_place else device.upload(storage)
+            can_wrap = in_place and device.can_wrap(storage, wrapped)
+            buffers[name] = device.wrap(storage, writable=False) if can_wrap else device.upload(storage)
+            wrapped.append(storage)
         if out is not None and self._writes_in_place:
             result, storage = out, self._flatten["out"](out)
         else:
@@ -214,7 +216,7 @@ class Call:
         for name in self._inputs:
             array = given[name]
             buffers[name], allocator = array.base_data, allocator or array.allocator
-            wait_for += array.events
+            wait_for += self.device.events_of(array)
         if out is None:
             try:
                 out = self._new_result(allocator)
@@ -223,7 +225,9 @@ class Call:
         else:
             self._check_out(out, given)
         buffers[self._name] = out.base_data
-        out.events[:] = self._launch(buffers, wait_for + out.events)  # add_event would wait for old ones
+        out.events[:] = self._launch(
+            buffers, wait_for + self.device.events_of(out)
+        )  # add_event would wait for old ones
         return out
 
 

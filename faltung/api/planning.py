@@ -50,7 +50,7 @@ def _keep(job: Job, name: str) -> Kept:
         return Kept(view, device.upload(flatten(array)))
     view = arrays.device_view(name, array)
     (below, span), itemsize = view.reach, view.dtype.itemsize
-    buffer = device.copy(array.base_data, (view.offset - below) * itemsize, span * itemsize, array.events)
+    buffer = device.copy(array.base_data, (view.offset - below) * itemsize, span * itemsize, device.events_of(array))
     return Kept(replace(view, offset=below), buffer)
 
 

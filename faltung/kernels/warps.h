@@ -57,7 +57,7 @@ INLINE uint4 load_matrices(uint address, bool transposed) { return transposed ? 
 #define HELD(sum) JOIN(held_, SUM_TYPE)(sum)
 
 INLINE void mma(sum_t sums[4], uint4 a, uint2 b) {
-    asm("mma.sync.aligned.m16n8" JOIN(mma_of_, OPERAND_TYPE) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm volatile("mma.sync.aligned.m16n8" JOIN(mma_of_, OPERAND_TYPE) " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : HELD(sums[0]), HELD(sums[1]), HELD(sums[2]), HELD(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }

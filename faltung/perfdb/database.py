@@ -78,7 +78,8 @@ class Database:
                 return None
             path.parent.mkdir(parents=True, exist_ok=True)
             timeout = _WRITE_SECONDS if writes else _READ_SECONDS
-            with contextlib.closing(sqlite3.connect(path, timeout, isolation_level=None)) as connection, connection:
+            opened = sqlite3.connect(path, timeout=timeout, isolation_level=None)
+            with contextlib.closing(opened) as connection, connection:
                 identity = path.stat().st_ino
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 if not _has_tables(connection):
@@ -104,6 +105,7 @@ class Database:
             if path.stat().st_ino == identity:  # else another process has been quicker
                 path.rename(aside)
                 log.warn_once(f"{path} is damaged ({error}). It is now {aside.name}, and a new one takes its place.")
+                Path(f"{path}-journal").rename(f"{aside}-journal")  # if there is one, it belongs to the old file
 
     def _select(self, *queries: tuple[str, tuple[object, ...]]) -> list[Record]:
         def work(connection: sqlite3.Connection) -> list[Record]:

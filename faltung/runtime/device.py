@@ -6,7 +6,7 @@ import os
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -154,6 +154,16 @@ class Device:
         with contextlib.suppress(cl.Error, AttributeError):  # before OpenCL 2.0
             return bool(self.handle.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
         return False
+
+    def can_wrap(self, storage: Array, others: list[Array]) -> bool:
+        """OpenCL leaves it undefined what becomes of two buffers over the same host memory."""
+        return self._takes_host_pointers or not any(np.may_share_memory(storage, other) for other in others)
+
+    def events_of(self, array: Any) -> list[Event]:
+        """A pyopencl array's. One from another queue may be waited for only once that queue is flushed."""
+        if array.events and array.queue is not self.queue and array.queue is not None and array.queue != self.queue:
+            array.queue.flush()
+        return array.events  # type: ignore[no-any-return]
 
     def wrap(self, storage: Array, writable: bool) -> Buffer:
         """A buffer over the memory of a flat array, which a CPU device uses in place."""

@@ -9,6 +9,7 @@ from typing import cast
 import pyopencl as cl
 
 from faltung import kernels
+from faltung.errors import BuildError
 from faltung.plans import Launch, Plan, TensorMaps
 from faltung.runtime import nvidia, programs
 from faltung.runtime.device import Buffer, Device, Event, driver_call, driver_error, refuse_after_fork
@@ -39,6 +40,9 @@ class _Step:
             for i, buffer in enumerate(launch.buffers):
                 self.kernel.set_arg(i, self.maps.get(buffer))
             self.kernel.set_arg(len(launch.buffers), kernels.sizes_argument(launch))
+            most = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
+        if most < launch.group_size and not device.is_nvidia:  # whose driver gives 256 for every kernel
+            raise BuildError(f"The kernel {launch.kernel} needs {launch.group_size} work-items, but can have {most}.")
         self.enqueue_quietly = None
         if device.in_order and device.is_nvidia and sys.platform == "linux":
             handles = (ctypes.c_void_p(owner.int_ptr) for owner in (device.queue, self.kernel))

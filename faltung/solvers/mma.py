@@ -98,7 +98,7 @@ def _launch(product: Product, device: DeviceInfo, config: Config, tiling: Tiling
 class Mma(Solver):
     """Takes any layout: an operand that has no aligned runs of channels is first copied into the workspace."""
 
-    name, id, family = "implicit_gemm_mma", 1013, Family.IMPLICIT_GEMM
+    name, id, family, revision = "implicit_gemm_mma", 1013, Family.IMPLICIT_GEMM, 2
     requires = FOR_WARPS
     space = (
         Space(rows=(64, 96, 128), columns=(64, 128), warp_rows=(32, 48, 64), warp_columns=(32, 64))

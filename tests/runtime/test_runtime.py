@@ -1,6 +1,13 @@
 """Devices, and the cache of compiled programs."""
 
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
 from support import python
+
+import faltung
 
 CONVOLVE = (
     "import faltung, numpy as np\nrun = lambda: faltung.conv(np.ones((2, 5), 'f4'), np.ones((1, 2, 3), 'f4')).sum()\n"
@@ -39,3 +46,19 @@ os.wait()
 
 def test_a_forked_child_gets_an_error_instead_of_hanging():
     assert "spawn" in python(CONVOLVE + FORK, timeout=60).stdout
+
+
+@pytest.mark.cpu
+def test_overlapping_host_arrays_get_one_buffer_in_place(device, monkeypatch):
+    monkeypatch.setitem(vars(device), "_takes_host_pointers", False)
+    wrapped, wrap = [], device.wrap
+    monkeypatch.setattr(device, "wrap", lambda storage, writable: wrapped.append(writable) or wrap(storage, writable))
+    a = np.arange(16, dtype="f4").reshape(4, 4)
+    np.testing.assert_array_equal(faltung.matmul(a, a), a @ a)
+    assert wrapped == [False, True]
+
+
+def test_another_queue_is_flushed_before_its_events_are_awaited(device):
+    other = mock.Mock()
+    assert device.events_of(SimpleNamespace(queue=other, events=["event"])) == ["event"]
+    other.flush.assert_called_once()

@@ -84,6 +84,25 @@ def test_kernels_run_clean(solver, style, tmp_path):
     assert int(done.stdout) >= len(CASES[solver])
 
 
+def test_splits_are_turned_cleanly(tmp_path):
+    """Only a large result is, so this device has one compute unit."""
+    turning = """
+from dataclasses import replace
+from support import STYLES, problem, run_plan
+from faltung.runtime import get_device
+from faltung.solvers.splits import add_splits
+from faltung.solvers.workspace import Workspace
+layer, style = problem("conv -n 1 -c 12 -H 3 -W 3 -k 11 -F 4"), replace(STYLES["gpu"], compute_units=1)
+workspace = Workspace(style)
+partials = workspace.take(layer.dtype, layer.w.shape, (0, 1, 3, 4, 5, 2), copies=3)
+launch = add_splits(layer, style, partials, 3)
+run_plan(layer, workspace.plan([launch]), get_device("Oclgrind"))
+print(launch.kernel)
+"""
+    done, log = under_oclgrind(turning, [], tmp_path / "log")
+    assert (log, done.stdout.strip()) == ("", "add_and_turn"), done.stderr
+
+
 def test_a_stray_read_is_reported(tmp_path):
     planted = RUN.replace("plan(problem, style), device", "plan(wider(problem), style), device").replace(
         "solver, style,", "wider = lambda p: replace(p, x=replace(p.x, offset=1))\nsolver, style,"
