@@ -17,7 +17,7 @@ import faltung.torch
 
 MODELS = ("resnet50", "resnext50_32x4d", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny", "regnety_080")
 FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-_STEPS, _ROUNDS = 3, 3
+_STEPS, _ROUNDS = 3, 5
 
 
 def _step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], float]:
@@ -40,17 +40,23 @@ def _step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], float]:
 
 
 def _convolution_ms(steps: Callable[[], float]) -> float:
-    """The device time of the forward operator and of its whole backward node, bias included."""
+    """The device time of the forward operator and its backward node, with the bias but without autocast's copies."""
     with torch.profiler.profile() as profile:
         steps()
     wanted = ("aten::convolution", "ConvolutionBackward0", "FaltungConvolution")
     events = [e for e in profile.events() or () if e.name.startswith(wanted) and e.name != "aten::convolution_backward"]
     found = set(map(id, events))
     outermost = [event for event in events if id(event.cpu_parent) not in found]
-    return float(sum(event.device_time_total for event in outermost)) / 1e3 / _STEPS
+    copies = [child for event in outermost for child in event.cpu_children if child.name == "aten::to"]
+    return float(sum(e.device_time_total for e in outermost) - sum(e.device_time_total for e in copies)) / 1e3 / _STEPS
 
 
-def _compare(
+def _step_ms(sides: list[Callable[[], float]]) -> dict[str, float]:
+    rounds = [[side() for side in sides] for _ in range(_ROUNDS)]
+    return dict(zip(("peer step", "our step"), map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _warmed_up(
     name: str, layout: str, batch: int, seconds: float | None
 ) -> tuple[dict[str, Any], list[Callable[[], float]]]:
     theirs: Any = timm.create_model(name).cuda()
@@ -61,8 +67,7 @@ def _compare(
         with torch.autocast("cuda", torch.bfloat16):
             faltung.torch.tune(ours, x, seconds)
     sides = [_step(model, x) for model in (theirs, ours)]
-    peer_ms, our_ms = map(statistics.median, zip(*([side() for side in sides] for _ in range(_ROUNDS)), strict=True))
-    return {"model": name, "layout": layout, "left": len(report.left), "peer step": peer_ms, "our step": our_ms}, sides
+    return {"model": name, "layout": layout, "left": len(report.left)}, sides
 
 
 @click.command()
@@ -76,7 +81,9 @@ def main(
 ) -> None:
     """bf16 autocast, eager, with cuDNN in benchmark mode. Times are in ms."""
     torch.backends.cudnn.benchmark = True
-    results = [_compare(name, layout, batch, seconds) for name in names or MODELS for layout in layouts]
+    results = [_warmed_up(name, layout, batch, seconds) for name in names or MODELS for layout in layouts]
+    for row, sides in results:
+        row |= _step_ms(sides)
     for row, (theirs, ours) in results:  # last, since the profiler slows later launches
         row |= {"peer convolutions": _convolution_ms(theirs), "our convolutions": _convolution_ms(ours)}
     rows = [row for row, _ in results]

@@ -216,7 +216,8 @@ class Call:
         for name in self._inputs:
             array = given[name]
             buffers[name], allocator = array.base_data, allocator or array.allocator
-            wait_for += self.device.events_of(array)
+            if array.events:
+                wait_for += self.device.events_of(array)
         if out is None:
             try:
                 out = self._new_result(allocator)
@@ -224,10 +225,9 @@ class Call:
                 raise driver_error(error, "allocating the result") from error
         else:
             self._check_out(out, given)
+            wait_for += self.device.events_of(out)
         buffers[self._name] = out.base_data
-        out.events[:] = self._launch(
-            buffers, wait_for + self.device.events_of(out)
-        )  # add_event would wait for old ones
+        out.events[:] = self._launch(buffers, wait_for)  # add_event would wait for old ones
         return out
 
 

@@ -125,13 +125,14 @@ class Search:
     def tune(self, seconds: float) -> None:
         """Try further configurations with their sizes compiled in, the most promising first, while time lasts."""
         deadline, ranking = time.monotonic() + seconds, self._ranking
-        expected_ms = {
-            choice: solution.time_ms * share
+        order = {  # each solver's best comes first, since compiling its sizes in may gain more than another tile
+            choice: (place > 0, solution.time_ms * share)
             for solution in ranking.solutions
             if solution.time_ms <= _CONTENDER * self._best_ms
-            for choice, share in promising(solution.solver, self._problem, self._device).items()
+            for place, (choice, share) in enumerate(promising(solution.solver, self._problem, self._device).items())
+            if choice not in self._tried
         }
-        queue = sorted(expected_ms, key=expected_ms.__getitem__)[: settings.current().debug_tuning_iterations_max]
+        queue = sorted(order, key=order.__getitem__)[: settings.current().debug_tuning_iterations_max]
         batch = max(worker_count(), 4)
         while queue and time.monotonic() < deadline:
             self._try_all(queue[:batch], deadline)

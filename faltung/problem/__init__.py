@@ -1,6 +1,6 @@
 """What to compute: shapes, types, layouts and the epilogue."""
 
-from faltung.problem.describe import Layout, describe, output_shape
+from faltung.problem.describe import Layout, describe
 from faltung.problem.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
 from faltung.problem.epilogue import ACTIVATIONS, Epilogue
 from faltung.problem.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Direction, Problem
@@ -25,5 +25,4 @@ __all__ = [
     "Problem",
     "Tensor",
     "describe",
-    "output_shape",
 ]

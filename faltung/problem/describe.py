@@ -259,9 +259,3 @@ def describe(
     )
     check_ranges(problem)
     return problem
-
-
-def output_shape(x_shape: Sequence[int], w_shape: Sequence[int], **options: Any) -> tuple[int, ...]:
-    """The shape of y in PyTorch's order. The options are those of `describe`."""
-    problem = describe(FORWARD, x_shape, w_shape, **options)
-    return problem.plain_shape(problem.y)

@@ -20,6 +20,14 @@ def _delay(device: Device, rounds: int) -> Callable[[], list[cl.Event]]:
     return functools.partial(Executable(device, Plan((launch,))), {"sink": device.allocate(4)}, [])
 
 
+def _last_seen_running(gate: cl.Event) -> float | None:
+    """After a blocking wait, a busy host may wake late, and the calls would seem to take no time."""
+    seen, now = None, time.perf_counter()
+    while gate.command_execution_status > cl.command_execution_status.COMPLETE:  # an error is below that
+        seen, now = now, time.perf_counter()
+    return seen
+
+
 def _seconds(device: Device, call: Callable[[int], object], count: int, rounds: int) -> float | None:
     """None if the delay ended before the host had queued every call."""
     gate = _delay(device, rounds)()[0] if rounds else None
@@ -29,10 +37,9 @@ def _seconds(device: Device, call: Callable[[int], object], count: int, rounds: 
         call(i)
     if gate is not None:
         device.queue.flush()
-        if gate.command_execution_status == cl.command_execution_status.COMPLETE:
+        if (opened := _last_seen_running(gate)) is None:
             return None
-        gate.wait()
-        start = time.perf_counter()
+        start = opened
     device.queue.finish()
     return time.perf_counter() - start
 

@@ -10,8 +10,8 @@ from faltung.problem import BACKWARD_WEIGHTS, Problem
 from faltung.problem.tensor import CHANNEL, ITEM, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
-from faltung.solvers.cost import launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
-from faltung.solvers.patches import Patch, Tile, tile_for, tiles_in_space
+from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms, unit_flops_per_ms
+from faltung.solvers.direct_tiles import Patch, Tile, tile_for, tiles_in_space
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most
 from faltung.solvers.space import Config, Space
@@ -19,6 +19,7 @@ from faltung.solvers.splits import LONGEST_SERIAL_SUM, in_splits, split_count
 from faltung.solvers.workspace import Workspace
 
 _MOST_SUMS = 64  # in a GPU's registers
+_ROUND_CLOCKS = 3000
 _RESIDENT = {False: 4, True: 2}  # work-groups for each compute unit of a GPU and of a CPU
 
 
@@ -163,6 +164,11 @@ class Direct(Solver):
         assert tile is not None
         units = min(device.compute_units, _rounds(tile) / (1 if device.is_cpu else 2))
         arithmetic = 2 * (_rounds(tile) * _clocks(tile) + _storing_clocks(tile)) / unit_flops_per_ms(device) / units
+        if device.is_cpu and not tile.to_weights:  # the last jobs may leave cores idle
+            jobs = tiles_in_space(tile) * tile.count("g") * tile.count("k")
+            arithmetic *= round_up(jobs, int(units)) / jobs
+        elif not tile.to_weights:  # each round of a work-group waits for memory
+            arithmetic = max(arithmetic, clocks_ms(_ROUND_CLOCKS * tile.count("c"), device))
         return (1 + tile.to_weights) * launch_ms(device) + overlapped_ms(arithmetic, traffic_ms(problem.nbytes, device))
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:

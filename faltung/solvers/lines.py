@@ -10,7 +10,7 @@ from faltung.problem import FLOAT32, FLOAT64, INT32, DType, Epilogue, Problem, T
 from faltung.problem.dtypes import INT8_PAIR
 from faltung.problem.tensor import CHANNEL, DEPTH, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH, dense_strides
 from faltung.solvers.cost import CPU_CACHE_BYTES
-from faltung.solvers.interpolation import Axes, spelled, transforms
+from faltung.solvers.winograd_matrices import Axes, spelled, transforms
 from faltung.solvers.workspace import Workspace
 
 TAPS = (WIDTH, HEIGHT, DEPTH)

@@ -1,6 +1,7 @@
 """Direct convolution on tensor cores, from patches in local memory: thin layers, small groups and narrow volumes."""
 
 import functools
+import math
 
 from faltung.kernels.macros import launch, register_limit, round_up, wgmma_operands
 from faltung.plans import DeviceInfo, Launch, Plan
@@ -9,8 +10,8 @@ from faltung.problem.tensor import CHANNEL, GROUP, ITEM, SPATIAL
 from faltung.solvers import rows
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms
-from faltung.solvers.fragment_tiles import Tile, tile_for
-from faltung.solvers.fragments import layer_of
+from faltung.solvers.patch_mma_layers import layer_of
+from faltung.solvers.patch_mma_tiles import Tile, tile_for
 from faltung.solvers.product import FEATURES, IMAGE, WEIGHTS, product_of
 from faltung.solvers.requirements import at_least, at_most, feature, one_of
 from faltung.solvers.space import Config, Space
@@ -135,7 +136,9 @@ class PatchMma(Solver):
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         tile = tile_for(problem, device, config)
         assert tile is not None
-        return (1 + tile.layer.to_weights) * launch_ms(device) + tile.time_ms
+        only_turns = math.prod(problem.filter_size) == 1 and not problem.x.channels_last  # and reuses no patch
+        slowing = (2.4 if tile.layer.to_weights else 1.4) if only_turns else 1
+        return (1 + tile.layer.to_weights) * launch_ms(device) + slowing * tile.time_ms
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         tile, workspace = tile_for(problem, device, config), Workspace(device)

@@ -11,14 +11,14 @@ from faltung.solvers import register_tiles, wgmma
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import launch_ms, packing_ms, traffic_ms
 from faltung.solvers.implicit_gemm import GEMM_SPACE
-from faltung.solvers.interpolation import transforms
 from faltung.solvers.lines import lanes_of
 from faltung.solvers.packing import planes_of
-from faltung.solvers.points import Points, points_for
 from faltung.solvers.product import spans
 from faltung.solvers.requirements import Refusal, Requirement, at_least, at_most, equals, feature, one_of
 from faltung.solvers.space import Config, Space
 from faltung.solvers.winograd_engines import OnRegisters, OnTiles, OnWgmma
+from faltung.solvers.winograd_matrices import transforms
+from faltung.solvers.winograd_points import Points, points_for
 
 
 def _spare_padding(problem: Problem) -> int:

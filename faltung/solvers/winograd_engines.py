@@ -6,8 +6,8 @@ from faltung.solvers import register_image, register_tiles, wgmma
 from faltung.solvers.implicit_gemm import gemm_launches, gemm_ms, gemm_space
 from faltung.solvers.lines import lanes_of, transform_filters, transform_images
 from faltung.solvers.packing import as_packed
-from faltung.solvers.points import Points
 from faltung.solvers.space import Config, Space
+from faltung.solvers.winograd_points import Points
 from faltung.solvers.workspace import Workspace
 
 

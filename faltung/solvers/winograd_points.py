@@ -11,10 +11,10 @@ from faltung.problem import BACKWARD_WEIGHTS, BFLOAT16, FLOAT64, Epilogue, Probl
 from faltung.problem.dtypes import sum_type
 from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, ITEM, SPATIAL, WIDTH
 from faltung.solvers.chunks import chunks
-from faltung.solvers.interpolation import Axes, spelled
 from faltung.solvers.lines import FILTERS_LAST, lanes_of, spread_out
 from faltung.solvers.product import spans, without_data_gradient
 from faltung.solvers.tensor_maps import pitch_of, plane_stride
+from faltung.solvers.winograd_matrices import Axes, spelled
 from faltung.solvers.workspace import Workspace
 
 _CHANNELS_LAST, _PIXELS_LAST = (GROUP, ITEM, *SPATIAL, CHANNEL), (GROUP, CHANNEL, ITEM, *SPATIAL)

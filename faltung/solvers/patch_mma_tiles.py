@@ -9,7 +9,7 @@ from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 from faltung.problem.tensor import CHANNEL, WIDTH
 from faltung.solvers.cost import overlapped_ms, traffic_ms
-from faltung.solvers.fragments import Layer, layer_of
+from faltung.solvers.patch_mma_layers import Layer, layer_of
 from faltung.solvers.product import FEATURES, IMAGE
 from faltung.solvers.space import Config
 from faltung.solvers.splits import LONGEST_TENSOR_SUM
