@@ -36,7 +36,10 @@ INLINE void clear_tile(Tile *tile) { EACH_SUM(i, j, v) tile->at[i][j][v] = 0; }
 // This gives each lane channel c of its own group.
 INLINE terms_t of_own_group(terms_t channels, uint c) {
 #if MEMBER_WIDTH > 1
-    return shuffle(channels, REINTERPRET(uint, LANES)(LANE_NUMBERS(LANES) / MEMBER_WIDTH * MEMBER_WIDTH) + c);
+    term_t given[LANES], taken[LANES];  // PoCL does not make one instruction of shuffle()
+    VSTORE(LANES, channels, given);
+    EACH(i, LANES) taken[i] = given[i / MEMBER_WIDTH * MEMBER_WIDTH + c];
+    return VLOAD(LANES, taken);
 #else
     return channels;
 #endif

@@ -38,8 +38,13 @@ typedef struct { char first, second; } stored_int16;  // two int8, which lines.h
 // Adjacent elements at any alignment.
 #define vload1(i, p) ((p)[i])
 #define vstore1(v, i, p) ((p)[i] = (v))
-#define VLOAD_EXPANDED(n, p) vload##n(0, p)  // pasted at once: PoCL defines the bare names as macros
+#ifdef POCL_DEVICE_ADDRESS_BITS  // PoCL's own functions move a vector in halves
+#define VLOAD_EXPANDED(n, p) ({ __typeof__(((void)0, vload##n(0, p))) loaded_; __builtin_memcpy(&loaded_, p, sizeof loaded_); loaded_; })
+#define VSTORE_EXPANDED(n, v, p) ({ const __typeof__(((void)0, vload##n(0, p))) stored_ = v; __builtin_memcpy(p, &stored_, sizeof stored_); })
+#else
+#define VLOAD_EXPANDED(n, p) vload##n(0, p)
 #define VSTORE_EXPANDED(n, v, p) vstore##n(v, 0, p)
+#endif
 #define VLOAD(n, p) VLOAD_EXPANDED(n, p)
 #define VSTORE(n, v, p) VSTORE_EXPANDED(n, v, p)
 

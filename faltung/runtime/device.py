@@ -179,7 +179,7 @@ class Device:
         """Wait for the queue, and fill a flat array from a buffer."""
         if storage.size:
             with driver_call("running kernels or copying their result"):
-                if self.hardware.is_cpu:
+                if self.hardware.is_cpu and self._takes_host_pointers:
                     self.queue.finish()  # on Intel's runtime, only this lends the calling thread to the kernels
                 target = storage.view(np.uint8)
                 if isinstance(buffer, cl.SVM):
