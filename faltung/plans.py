@@ -73,7 +73,8 @@ class Launch:
     """One kernel over a one-dimensional range. Its parameters are the buffers, then `const Sizes sizes`.
 
     `defines` and `sizes` both become macros. A size expands to a field of that last argument, so that one program
-    serves many shapes, unless it is 0 or 1 or the launch is pinned.
+    serves many shapes, unless the launch is pinned. A size of 0 or 1 is a constant too, unless its name ends in one of
+    `varying`.
     """
 
     kernel: str
@@ -84,6 +85,7 @@ class Launch:
     defines: Mapping[str, int | str] = field(default_factory=dict)
     sizes: Mapping[str, int | float] = field(default_factory=dict)
     pinned: bool = False
+    varying: tuple[str, ...] = ()
     weights_only: bool = False  # reads w alone, and writes PACKED
     only_rounds: bool = False  # it alone writes a weight gradient, from float32 sums, and can do so in any type
 

@@ -33,7 +33,11 @@ def expand(source: str) -> str:
 def _arguments(launch: Launch) -> tuple[dict[str, float], dict[str, int]]:
     """The real and the integer sizes that are passed at run time. Reals always are: alpha must not compile anything."""
     reals = {name: value for name, value in launch.sizes.items() if isinstance(value, float)}
-    counts = {name: int(value) for name, value in launch.sizes.items() if name not in reals and value not in (0, 1)}
+    counts = {
+        name: int(value)
+        for name, value in launch.sizes.items()
+        if name not in reals and (value not in (0, 1) or name.endswith(launch.varying))
+    }
     return reals, {} if launch.pinned else counts
 
 

@@ -37,6 +37,7 @@ def line_launch(
     defines: Defines,
     sizes: Mapping[str, int],
     reach: int = 0,
+    varying: tuple[str, ...] = (),
 ) -> Launch:
     common: Defines = dict(OUT_LANES=lanes_of(problem, device), PREFETCHES=device.prefetches)
     common["READS_AHEAD"] = device.prefetches and problem.nbytes > 2 * CPU_CACHE_BYTES
@@ -52,6 +53,7 @@ def line_launch(
         defines=common | defines,
         sizes={**sizes, **{f"{name}_END": tensor.span.stop for name, tensor in reads.items()}},
         reach=reach,
+        varying=(*varying, "_OFFSET", "IMAGE_STRIDE_1", "FEATURES_STRIDE_1"),  # so that chunks share programs
         weights_only=problem.result.buffer == PACKED,
     )
 
@@ -125,4 +127,5 @@ def transform_images(
         * ceil_div(channels, pitch),
         defines | dict(TURNS=not images.channels_last),
         sizes | dict(BLOCKS_H=blocks_h, BLOCKS_W=blocks_w),
+        varying=("N", "H", "_STRIDE_1", "_STRIDE_4"),
     )

@@ -112,7 +112,8 @@ class Tile:
         sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])
         sizes["JOINS_ROWS"] = 2 * (joins and problem.writes_evenly((WIDTH, HEIGHT)))
         reads, most = {"IMAGE": image, "WEIGHTS": packed}, packed.span.stop + self.k * packed.size
-        return line_launch("register_tiles", problem, self.device, reads, self.jobs, defines, sizes, most)
+        varying = ("N", "OUT_STRIDE_1")
+        return line_launch("register_tiles", problem, self.device, reads, self.jobs, defines, sizes, most, varying)
 
 
 def tiles_for(problem: Problem, device: DeviceInfo, config: Config, members: int) -> Iterator[Tile]:

@@ -10,7 +10,7 @@ from nvidia_gpus import H100
 from support import NHWC, Planted, nchw_only, problem, problems
 
 import faltung
-from faltung import finder, perfdb, solvers
+from faltung import finder, kernels, perfdb, solvers
 from faltung.finder import farm
 from faltung.finder.search import Search
 from faltung.plans import Plan
@@ -178,6 +178,14 @@ def test_a_layer_keeps_its_tiles_at_new_sizes(flags, direction):
     plans = [next(finder.candidates(finder.Ranking(layer), H100)).choice.plan(layer, H100) for layer in layers]
     main_launches = (max(plan.launches, key=lambda launch: len(launch.source)) for plan in plans)
     assert len({str(launch.defines) for launch in main_launches}) <= 4
+
+
+@pytest.mark.parametrize("direction", [1, 4])
+def test_the_chunks_and_sizes_of_a_cpu_layer_share_programs(direction):
+    cpu = replace(H100, is_cpu=True, compute_units=2, vector_width=16, local_bytes=2**18, features=frozenset())
+    layers = [problem(f"conv -n 2 -c 128 -k 128 -p 1 -q 1 -H {20 + 5 * i} -W 130 -F {direction}") for i in range(50)]
+    plans = [next(finder.candidates(finder.Ranking(layer), cpu)).choice.plan(layer, cpu) for layer in layers]
+    assert len({kernels.program_text(launch) for plan in plans for launch in plan.launches}) <= 8
 
 
 def test_no_valid_problem_falls_to_the_naive_solver():
