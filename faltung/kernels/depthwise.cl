@@ -68,6 +68,9 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
                 }
             }
         }
+#if PREFETCHES
+    EACH(i, ITEM_W * PHASES_W) PREFETCH(out + POSITION(OUT, g, n, 0, d, h + 1, q * PHASES_W + i));
+#endif
     const Channels channels = channels_at(EPILOGUE_ARGUMENTS, site_at(sizes, g, 0, 0, 0, 0, 0), NEXT_CHANNEL, LANES);
     STORE_LOOP for (int i = 0; i < ITEM_W * PHASES_W; i++)
         if (q * PHASES_W + i < RESULT_W)

@@ -87,7 +87,7 @@ def _launch(
     defines |= {name: not device.is_cpu and t.is_aligned([GROUP], config.lanes) for name, t in aligned.items()}
     defines |= dict(OUT_LANES=config.lanes, ITEM_W=config.item_w, TAP_BLOCK=_tap_block(product))
     defines |= dict(CORNER_W=reach.start, SPAN_W=len(reach), LOADS_ALIGNED=not device.is_cpu, **macros["defines"])
-    defines["PREFETCHES"] = device.prefetches and problem.nbytes > CPU_CACHE_BYTES
+    defines["PREFETCHES"] = device.prefetches and problem.nbytes > CPU_CACHE_BYTES // 4  # others share it
     defines["SUM_TYPE"] = _sum_type(problem, device).name
     registers = _registers(product, config)
     defines |= register_limit(device, 768 if registers <= 48 else 512 if registers <= 96 else 384)
