@@ -42,7 +42,7 @@ typedef struct { char first, second; } stored_int16;  // two int8, which lines.h
 #define VLOAD_EXPANDED(n, p) ({ __typeof__(((void)0, vload##n(0, p))) loaded_; __builtin_memcpy(&loaded_, p, sizeof loaded_); loaded_; })
 #define VSTORE_EXPANDED(n, v, p) ({ const __typeof__(((void)0, vload##n(0, p))) stored_ = v; __builtin_memcpy(p, &stored_, sizeof stored_); })
 #else
-#define VLOAD_EXPANDED(n, p) vload##n(0, p)
+#define VLOAD_EXPANDED(n, p) vload##n(0, p)  // pasted at once, since the bare names may be macros
 #define VSTORE_EXPANDED(n, v, p) vstore##n(v, 0, p)
 #endif
 #define VLOAD(n, p) VLOAD_EXPANDED(n, p)
