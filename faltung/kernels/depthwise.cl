@@ -36,6 +36,8 @@ typedef VECTOR(STORED(OPERAND_TYPE), LANES) run_t;
 
 #if !RESULT_IS_WEIGHTS
 
+#define FURTHEST(window) (BACKWARD ? 0 : window.taps - 1)  // the tap that reaches furthest into the image
+
 DEFINE_GATHER(gather_weights, WEIGHTS_TYPE, sum_t, LANES)
 
 INLINE sums_t load_weights(global const STORED(WEIGHTS_TYPE) *first, const Sizes sizes) {
@@ -56,7 +58,7 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
             if (!inside && SKIPS_ROWS) continue;
             for (int first_tap = 0; first_tap < S; first_tap += TAP_BLOCK) {
                 LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, from_d, from_h, 0), q, first_tap, inside ? W : 0);
-                if (PREFETCHES && t == deep.taps - 1 && r == high.taps - 1)  // the rows that the next work-item adds
+                if (PREFETCHES && t == FURTHEST(deep) && r == FURTHEST(high))  // the rows that the next work-item adds
                     EACH(j, STEP_H) EACH(i, ITEM_W * STEP_W) PREFETCH(image + POSITION(IMAGE, g, n, 0, from_d, from_h + 1 + j, q * STEP_W + i));
                 const index_t row = POSITION(WEIGHTS, g, 0, 0, deep.first_tap + t * SKIP_D, high.first_tap + r * SKIP_H, first_tap);
                 EACH_TAP(s, first_tap) {
@@ -92,36 +94,39 @@ KERNEL depthwise(global const operand_t *restrict image, global const STORED(WEI
 
 #else
 
-// A work-item sums one block of taps over one split: SPLIT_TILES tiles, taken down the image first.
+// A work-item sums ROW_BLOCK rows of one block of taps over one split: SPLIT_TILES tiles, taken down the image first.
 KERNEL depthwise(global const operand_t *restrict image, global const operand_t *restrict features, EPILOGUE_PARAMETERS) {
     index_t rest = work_item();
     const index_t member = digit(&rest, ACROSS);
-    const int r = digit(&rest, R), first_tap = digit(&rest, CEIL_DIV(S, TAP_BLOCK)) * TAP_BLOCK, t = digit(&rest, T);
+    const int first_r = digit(&rest, R / ROW_BLOCK) * ROW_BLOCK;
+    const int first_tap = digit(&rest, CEIL_DIV(S, TAP_BLOCK)) * TAP_BLOCK, t = digit(&rest, T);
     const index_t first_g = (digit(&rest, CHANNEL_BLOCKS) * ACROSS + member) * LANES, g = min(first_g, G - LANES), split = rest;
     if (split >= SPLITS || first_g >= G) return;
 
     index_t n = split * SPLIT_TILES;
     int p = digit(&n, P), q = digit(&n, CEIL_DIV(Q, ITEM_W)) * ITEM_W, o = digit(&n, O);
-    sums_t sums[TAP_BLOCK];
-    UNROLL for (int s = 0; s < TAP_BLOCK; s++) sums[s] = 0;
+    sums_t sums[ROW_BLOCK][TAP_BLOCK];
+    EACH(r, ROW_BLOCK) EACH(s, TAP_BLOCK) sums[r][s] = 0;
     for (index_t tile = 0; tile < SPLIT_TILES && n < N; tile++) {
-        const int d = o * STEP_D - PAD_D + t * DILATION_D, h = p * STEP_H - PAD_H + r * DILATION_H;
-        if (within(d, D) && within(h, H)) {
+        const int d = o * STEP_D - PAD_D + t * DILATION_D, first_h = p * STEP_H - PAD_H + first_r * DILATION_H;
+        LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
+        EACH(r, ROW_BLOCK) {
+            const int h = first_h + r * DILATION_H;
+            if (!within(d, D) || !within(h, H)) continue;
             LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, W);
-            LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
-            UNROLL for (int i = 0; i < ITEM_W; i++)
-                UNROLL for (int s = 0; s < TAP_BLOCK; s++)
-                    sums[s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], gradients[i], sums[s]);
+            EACH(i, ITEM_W) EACH(s, TAP_BLOCK)
+                sums[r][s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], gradients[i], sums[r][s]);
         }
         if (++p == P) p = 0, q += ITEM_W;
         if (q >= Q) q = 0, o++;
         if (o == O) o = 0, n++;
     }
-    STORE_LOOP for (int s = 0; s < TAP_BLOCK; s++) {
-        Site site = site_at(sizes, g, 0, 0, t, r, first_tap + s);
-        site.out += split * SPLIT_STRIDE;
-        if (first_tap + s < S) store_result(EPILOGUE_ARGUMENTS, site, NEXT_CHANNEL, LANES, sums[s]);
-    }
+    STORE_LOOP for (int r = 0; r < ROW_BLOCK; r++)
+        STORE_LOOP for (int s = 0; s < TAP_BLOCK; s++) {
+            Site site = site_at(sizes, g, 0, 0, t, first_r + r, first_tap + s);
+            site.out += split * SPLIT_STRIDE;
+            if (first_tap + s < S) store_result(EPILOGUE_ARGUMENTS, site, NEXT_CHANNEL, LANES, sums[r][s]);
+        }
 }
 
 #endif

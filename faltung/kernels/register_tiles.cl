@@ -101,6 +101,8 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
                         const Tile tile = multiply(patch, offsets + run, strip, ahead + run / SLOTS % VECTORS * LANES, high, WINDOW(W, S, phase), channels, sizes);
 #if STORES_DIRECTLY
                         global STORED(OUT_TYPE) *first = out + OUT_OFFSET + corner.out + DISTANCE(OUT, 0, 0, k, 0, 0, phase);
+                        if (PREFETCHES && run + 2 * SLOTS < runs)  // where the tile after the next will go
+                            EACH_SUM(i, j, v) PREFETCH(first + slots[run + 2 * SLOTS + i] + j * PHASES_W * OUT_STRIDE_5 + v * LANES);
                         EACH_SUM(i, j, v)
                             VSTORE(LANES, NARROW(OUT_TYPE, LANES, tile.at[i][j][v]), first + slots[run + i] + j * PHASES_W * OUT_STRIDE_5 + v * LANES);
 #else

@@ -18,7 +18,8 @@ from faltung.solvers.workspace import Workspace
 
 _GROUP_SIZE = 128
 _MOST_TAPS, _MOST_COLUMNS = 15, 160  # of one row, in registers at a time
-_GPU_ITEMS, _CPU_SPLIT_BYTES = 1536, 2**18  # in each compute unit; of the tensors, for one split
+_GPU_ITEMS, _CPU_SPLIT_BYTES = 1536, 2**19  # in each compute unit; of the tensors, for one split
+_MOST_CPU_SUMS = 49  # of a weight gradient's work-item: one row of taps alone would wait for each addition
 CHANNELS_LAST = (ITEM, CHANNEL, *SPATIAL, GROUP)
 
 
@@ -129,7 +130,8 @@ def _weight_launches(problem: Problem, device: DeviceInfo, config: Config, works
     product, (across, blocks) = product_of(problem), _spread(problem, device, config)
     (depth, height, width), (deep, high, wide) = product.grid, problem.filter_size
     tiles = problem.batch * depth * height * ceil_div(width, config.item_w)
-    items = across * blocks * deep * high * ceil_div(wide, _tap_block(product))
+    row_block = high if device.is_cpu and high * wide <= _MOST_CPU_SUMS else 1
+    items = across * blocks * deep * high // row_block * ceil_div(wide, _tap_block(product))
     wanted = problem.nbytes // _CPU_SPLIT_BYTES if device.is_cpu else _GPU_ITEMS * device.compute_units // items
     splits, split_tiles = split_count(
         problem, workspace, tiles, min(wanted, tiles // 4), LONGEST_SERIAL_SUM // config.item_w
@@ -142,7 +144,9 @@ def _weight_launches(problem: Problem, device: DeviceInfo, config: Config, works
         workspace,
         splits,
         CHANNELS_LAST,
-        lambda part: [_launch(part, device, config, other, items * splits, defines={}, sizes=sizes)],
+        lambda part: [
+            _launch(part, device, config, other, items * splits, defines=dict(ROW_BLOCK=row_block), sizes=sizes)
+        ],
     )
 
 

@@ -72,7 +72,7 @@ def _launch(problem: Problem, tile: Tile, groups: int, split_sizes: dict[str, in
 def _cpu_staging_clocks(patch: Patch, config: Config) -> float:
     if patch.channels_last:
         return 0.7 if patch.step == 1 and patch.channels % config.item_w == 0 else 1 + 6 / patch.lanes
-    return 0.4 if patch.step <= 2 else 7
+    return (0.4 if patch.step <= 2 else 7) + 10 / patch.columns
 
 
 def _clocks(tile: Tile) -> float:
