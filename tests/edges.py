@@ -21,6 +21,7 @@ EDGES = {
     "small_groups": "-n 3 -c 96 -H 10 -W 12 -k 96 -g 24 -p 1 -q 1 -u 2 -v 2",
     "depthwise": "-n 3 -c 40 -H 14 -W 14 -k 40 -g 40 -p 1 -q 1",
     "depthwise_strided": "-n 2 -c 19 -H 17 -W 23 -k 19 -g 19 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2",
+    "depthwise_transposed": "-n 2 -c 16 -H 7 -W 9 -k 16 -g 16 -y 7 -x 4 -p 2 -q 1 -u 2 -v 2 -Y 1 -m trans",
     "depthwise_long_rows": "-n 2 -c 12 -H 5 -W 41 -k 12 -g 12 -y 2 -x 19 -q 9 -v 2",
     "depthwise_dilated": "-n 2 -c 8 -H 12 -W 16 -k 8 -g 8 -p 2 -q 4 -l 2 -j 3 -u 2 -v 3",
     "depthwise_large": "-n 5 -c 3 -H 37 -W 52 -k 3 -g 3 -y 9 -x 21 -p 4 -q 17 -l 2 --bias_type float32",

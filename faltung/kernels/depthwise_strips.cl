@@ -57,19 +57,74 @@ INLINE void request(Request *request, Strip strip, int step, global const operan
     EACH(slot, AHEAD) request(ring + slot, strip, slot, image, features, sizes);                         \
     ROLLED for (int round = 0; round < strip.rows + LAGS - 1; round += AHEAD)                            \
         UNROLL for (int slot = 0, step = round; slot < AHEAD; request(ring + slot++, strip, AHEAD + step++, image, features, sizes))
-#define ARRIVED ring[slot]
+#define ARRIVED (ring + slot)
 
 #define EACH_PRODUCT(t, r, s, i) EACH(t, PLANES) EACH(r, R) EACH(s, S) EACH(i, ITEM_W)
 #define LAG_OF(r) (REACH_OF(H, r) / STEP_H)
-#if INT8_AS_FLOAT  // which multiplies twice as fast. A byte in the last bits of 2**23 needs no conversion.
-#define WIDENED(run) (REINTERPRET(float, LANES)(CONVERT(uint, LANES)(REINTERPRET(uchar, LANES)((run_t)(run ^ 0x80808080u))) | 0x4b000000u) - (0x1p23f + 128))
-#else
 #define WIDENED(run) WIDEN(OPERAND_TYPE, sum_t, LANES, REINTERPRET(STORED(OPERAND_TYPE), LANES)(run))
-#endif
-#define UNDER(t, r, s, i) WIDENED(ARRIVED.image[t][REACH_OF(H, r) % STEP_H][i * STEP_W + REACH_OF(W, s)])
+#define UNDER(arrived, t, r, s, i) WIDENED((arrived)->image[t][REACH_OF(H, r) % STEP_H][i * STEP_W + REACH_OF(W, s)])
 #define NEXT_CHANNEL site_at(sizes, 1, 0, 0, 0, 0, 0)
 
 #if !RESULT_IS_WEIGHTS
+
+// What a work-item holds starts as 0. Each step leaves the sums of a row in `complete`.
+#if IN_WORDS
+// int8 on NVIDIA's GPUs. The last rows of each column and channel share WORDS words, and one instruction takes four taps.
+#define WORDS CEIL_DIV(LAGS * STEP_H, 4)
+#define BYTE_OF(r) (REACH_OF(H, r) + 4 * WORDS - LAGS * STEP_H)
+
+typedef struct {
+    uint taps[PLANES][PHASES_H][S][LANES][WORDS], columns[PLANES][COLUMNS][LANES][WORDS];
+    sums_t complete[PHASES_H][ITEM_W * PHASES_W];
+} Held;
+
+INLINE void hold_tap(Held *held, int t, int r, int s, local const sum_t *tap) {
+    EACH(c, LANES) held->taps[t][PHASE_OF(H, r)][s][c][BYTE_OF(r) / 4] |= (uint)(uchar)tap[c] << BYTE_OF(r) % 4 * 8;
+}
+
+INLINE bool has_taps(int phase, int word) {
+    bool found = false;
+    EACH(r, R) found |= PHASE_OF(H, r) == phase && BYTE_OF(r) / 4 == word;
+    return found;
+}
+
+// The first byte leaves, and channel c of the run joins as the last.
+INLINE void shift_in(uint words[WORDS], run_t run, int c) {
+#if LANES == 8
+    const uint channels = c < 4 ? run.lo : run.hi;
+#else
+    const uint channels = run;
+#endif
+    EACH(k, WORDS) {
+        const bool is_last = k == WORDS - 1;
+        asm("prmt.b32 %0, %0, %1, %2;" : "+r"(words[k]) : "r"(is_last ? channels : words[k + 1]), "r"(0x4321 + (is_last ? c % 4 << 12 : 0)));
+    }
+}
+
+INLINE void take_step(Held *held, const Request *arrived) {
+    EACH(t, PLANES) EACH(j, STEP_H) EACH(i, COLUMNS) EACH(c, LANES) shift_in(held->columns[t][i][c], arrived->image[t][j][i], c);
+    int sums[PHASES_H][ITEM_W * PHASES_W][LANES] = {0};
+    EACH(j, PHASES_H) EACH(k, WORDS) if (has_taps(j, k))
+        EACH(t, PLANES) EACH(s, S) EACH(i, ITEM_W) EACH(c, LANES)
+            asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sums[j][i * PHASES_W + PHASE_OF(W, s)][c])
+                : "r"(held->columns[t][i * STEP_W + REACH_OF(W, s)][c][k]), "r"(held->taps[t][j][s][c][k]));
+    EACH(j, PHASES_H) EACH(i, ITEM_W * PHASES_W) held->complete[j][i] = VLOAD(LANES, sums[j][i]);
+}
+#else
+typedef struct { sums_t taps[PLANES][R][S], sums[LAGS][PHASES_H][ITEM_W * PHASES_W], complete[PHASES_H][ITEM_W * PHASES_W]; } Held;
+
+INLINE void hold_tap(Held *held, int t, int r, int s, local const sum_t *tap) { held->taps[t][r][s] = ALIGNED(local const, sum_t, LANES, tap); }
+
+INLINE void take_step(Held *held, const Request *arrived) {
+    UNROLL for (int lag = LAGS - 1; lag >= 0; lag--)
+        EACH(j, PHASES_H) EACH(i, ITEM_W * PHASES_W) held->sums[lag][j][i] = lag ? held->sums[lag - 1][j][i] : 0;
+    EACH_PRODUCT(t, r, s, i) {
+        sums_t *sum = &held->sums[LAG_OF(r)][PHASE_OF(H, r)][i * PHASES_W + PHASE_OF(W, s)];
+        *sum = MULTIPLY_ADD(UNDER(arrived, t, r, s, i), held->taps[t][r][s], *sum);
+    }
+    EACH(j, PHASES_H) EACH(i, ITEM_W * PHASES_W) held->complete[j][i] = held->sums[LAGS - 1][j][i];
+}
+#endif
 
 KERNEL depthwise_strips(global const operand_t *restrict image, global const operand_t *restrict weights, EPILOGUE_PARAMETERS) {
     local sum_t filters[T * R * S][ACROSS * LANES] __attribute__((aligned(32)));
@@ -87,21 +142,16 @@ KERNEL depthwise_strips(global const operand_t *restrict image, global const ope
     const Channels channels = channels_at(EPILOGUE_ARGUMENTS, site_at(sizes, first_g + channel, 0, 0, 0, 0, 0), NEXT_CHANNEL, LANES);
     ROLLED for (index_t number = rest * WORKERS + OWN_WORKER; number < STRIPS; number += ALL_WORKERS) {
         const Strip strip = strip_at(first_g + channel, number, sizes);
-        sums_t taps[PLANES][R][S], sums[LAGS][PHASES_H][ITEM_W * PHASES_W] = {0};
+        Held held = {0};
         EACH(t, PLANES) EACH(r, R) EACH(s, S)
-            taps[t][r][s] = ALIGNED(local, sum_t, LANES, &filters[(min(strip.deep.first_tap + t * SKIP_D, T - 1) * R + r) * S + s][channel]);
+            hold_tap(&held, t, r, s, &filters[(min(strip.deep.first_tap + t * SKIP_D, T - 1) * R + r) * S + s][channel]);
         EACH_STEP(step, strip, image, image) {
-            UNROLL for (int lag = LAGS - 1; lag >= 0; lag--)
-                EACH(j, PHASES_H) EACH(i, ITEM_W * PHASES_W) sums[lag][j][i] = lag ? sums[lag - 1][j][i] : 0;
-            EACH_PRODUCT(t, r, s, i) {
-                sums_t *sum = &sums[LAG_OF(r)][PHASE_OF(H, r)][i * PHASES_W + PHASE_OF(W, s)];
-                *sum = MULTIPLY_ADD(UNDER(t, r, s, i), taps[t][r][s], *sum);
-            }
+            take_step(&held, ARRIVED);
             const int h = (strip.p + step - (LAGS - 1)) * PHASES_H, w = strip.q * PHASES_W;
             EACH(j, PHASES_H) EACH(i, ITEM_W * PHASES_W)
                 if (within(step - (LAGS - 1), strip.rows) & (h + j < RESULT_H) & (w + i < RESULT_W))
                     store_with(EPILOGUE_ARGUMENTS, channels, site_at(sizes, strip.g, strip.n, 0, strip.d, h + j, w + i), NEXT_CHANNEL, LANES,
-                               sums[LAGS - 1][j][i]);
+                               held.complete[j][i]);
         }
     }
 }
@@ -120,8 +170,8 @@ KERNEL depthwise_strips(global const operand_t *restrict image, global const ope
         sums_t gradients[LAGS][ITEM_W] = {0};
         EACH_STEP(step, strip, image, features) {
             UNROLL for (int lag = LAGS - 1; lag >= 0; lag--)
-                EACH(i, ITEM_W) gradients[lag][i] = lag ? gradients[lag - 1][i] : WIDENED(ARRIVED.features[i]);
-            EACH_PRODUCT(t, r, s, i) sums[t][r][s] = MULTIPLY_ADD(UNDER(t, r, s, i), gradients[LAG_OF(r)][i], sums[t][r][s]);
+                EACH(i, ITEM_W) gradients[lag][i] = lag ? gradients[lag - 1][i] : WIDENED(ARRIVED->features[i]);
+            EACH_PRODUCT(t, r, s, i) sums[t][r][s] = MULTIPLY_ADD(UNDER(ARRIVED, t, r, s, i), gradients[LAG_OF(r)][i], sums[t][r][s]);
         }
     }
     EACH(t, T) EACH(r, R) {

@@ -38,9 +38,16 @@ class _Strips:
         return max(len(self.product.reaches[1]) - 1, 0) // self.product.steps[1] + 1
 
     @property
+    def words(self) -> int:
+        """0 unless the rows of a column share words."""
+        is_possible = self.product.problem.dtype == INT8 and "ptx" in self.device.features
+        return is_possible * ceil_div(self.lags * self.product.steps[1], 4)
+
+    @property
     def taps(self) -> int:
+        """The registers that one channel's filter takes."""
         deep, high, wide = self.product.problem.filter_size
-        return ceil_div(deep, self.product.skips[0]) * high * wide
+        return ceil_div(deep, self.product.skips[0]) * min(self.words * self.product.phases[1] or high, high) * wide
 
     @property
     def runs(self) -> int:
@@ -58,7 +65,8 @@ class _Strips:
     @property
     def registers(self) -> int:
         dtype, lanes = self.product.problem.dtype, self.config.lanes
-        held = (self.taps + self.lags * self.results + self.config.item_w) * lanes * sum_type(dtype).itemsize // 4
+        carried = self.words * self.runs // self.product.steps[1] or self.lags * self.results
+        held = (self.taps + carried + self.config.item_w) * lanes * sum_type(dtype).itemsize // 4
         return held + self.config.ahead * self.runs * ceil_div(lanes * dtype.itemsize, 4) + _SPARE_REGISTERS
 
     @property
@@ -119,10 +127,8 @@ def _launch(problem: Problem, strips: _Strips) -> Launch:
     defines, sizes = rows.macros(product, device)
     defines |= dict(OUT_LANES=config.lanes, OUT_ALIGNED=problem.result.is_aligned([GROUP], config.lanes))
     defines |= dict(ITEM_W=config.item_w, AHEAD=config.ahead, ACROSS=strips.across, WORKERS=strips.workers)
-    defines |= dict(ALONG_ROWS=strips.along_rows)
+    defines |= dict(ALONG_ROWS=strips.along_rows, IN_WORDS=strips.words > 0)
     defines["RUN_TYPE"] = _RUN_TYPES[config.lanes * problem.dtype.itemsize]
-    if problem.dtype == INT8:  # whose sums stay below 2**24
-        defines |= dict(INT8_AS_FLOAT=True, SUM_TYPE="float32")
     for axis, reach in zip("HW", product.reaches[1:], strict=True):
         defines |= {f"CORNER_{axis}": reach.start, f"SPAN_{axis}": max(len(reach), 1)}
     sizes |= dict(SEGMENT=segment, ALL_WORKERS=groups * strips.workers)
@@ -153,7 +159,7 @@ class DepthwiseStrips(Solver):
         at_most("taps", lambda problem: math.prod(problem.filter_size), 49 * 2),
         at_most("taps in a row", lambda problem: problem.filter_size[2], 15),
     )
-    space = Space(lanes=(1, 2, 4), item_w=(1, 2, 4, 7), ahead=(1, 2, 3, 5))
+    space = Space(lanes=(1, 2, 4, 8), item_w=(1, 2, 4, 7), ahead=(1, 2, 3, 5))
 
     def space_for(self, problem: Problem, device: DeviceInfo) -> Space:
         def fits(config: Config) -> bool:
@@ -162,6 +168,7 @@ class DepthwiseStrips(Solver):
             strips = _Strips(product_of(problem), device, config)
             return (
                 (is_aligned or config.lanes == 1)
+                and (config.lanes < 8 or strips.words > 0)
                 and (config.item_w < 7 if strips.along_rows else config.item_w > 1 and config.ahead < 5)
                 and strips.registers <= _MOST_REGISTERS
                 and local_bytes * sum_type(problem.dtype).itemsize <= device.local_bytes

@@ -23,6 +23,8 @@ INSTRUCTIONS = {
     r"cvt\.rn\.(b)?f16x2": "narrow_pair",
     r"cvt\.f32\.f16": "widen_pair",
     r"cvt\.pack": "pack_bytes",
+    r"^prmt": "permute_bytes",
+    r"^dp4a": "add_byte_products",
     r"ex2\.approx": "power_of_two",
     r"rcp\.approx": "reciprocal",
     r"ld\.global\.nc\.v(\d)": "load_words",

@@ -113,6 +113,11 @@ static uint32_t narrowed(uint32_t bits, bool is_bfloat) {
 
 void narrow_pair(operand *v, int is_bfloat) { v[0] = narrowed(v[1], is_bfloat) | narrowed(v[2], is_bfloat) << 16; }
 void widen_pair(operand *v) { for (int i = 0; i < 2; i++) v[i] = as_bits(widened(v[2] >> 16 * i, false)); }
+void permute_bytes(operand *v) {
+    const uint64_t bytes = (uint64_t)v[1] << 32 | (uint32_t)v[0];
+    for (int i = 0; i < 4; i++) ((uint8_t *)v)[i] = bytes >> 8 * (v[2] >> 4 * i & 7);
+}
+void add_byte_products(operand *v) { for (int i = 0; i < 4; i++) v[0] += ((int8_t *)(v + 1))[i] * ((int8_t *)(v + 2))[i]; }
 void pack_bytes(operand *v) { for (int i = 1; i < 3; i++) v[0] = v[0] << 8 | (uint8_t)(int)fmin(fmax((int32_t)v[i], -128), 127); }
 void power_of_two(operand *v) { v[0] = as_bits(exp2f(as_float(v[1]))); }
 void reciprocal(operand *v) { v[0] = as_bits(1 / as_float(v[1])); }

@@ -111,6 +111,17 @@ def test_a_register_tile_of_one_pixel_is_right(command, device):
     assert (verdict := trial.against_cpu_reference()).passed, verdict
 
 
+@pytest.mark.nvidia
+@pytest.mark.parametrize("edge", ["depthwise", "depthwise_strided", "depthwise_transposed", "depthwise_volume"])
+def test_int8_rows_that_share_words_are_exact(edge, device):
+    (problem,) = problems(f"convint8 {EDGES[edge]} {layouts_of(EDGES[edge])[1]} -F 1")
+    info, runner = (STYLES["ampere"], Emulated) if device.info.is_cpu else (device.info, Executable)
+    solver, trial = solver_named("depthwise_strips"), Trial(problem, device)
+    widest = max(solver.configs(problem.canonical, info), key=lambda config: config.lanes)
+    trial.run(runner(device, Choice(solver, widest).plan(problem, info)))
+    assert (verdict := trial.against_cpu_reference()).passed, verdict
+
+
 def test_a_weight_gradients_residual_may_lie_otherwise_than_the_result(device):
     flipped = "--residual_type float32 --residual_strides 0,45,-9,0,3,1,36"
     (problem,) = problems(f"conv -n 2 -c 5 -H 6 -W 6 -k 17 -F 4 {flipped}")
