@@ -17,7 +17,7 @@ import faltung.torch
 
 MODELS = ("resnet50", "resnext50_32x4d", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny", "regnety_080")
 FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-_STEPS, _ROUNDS = 3, 5
+_STEPS, _ROUNDS = 2, 15
 
 
 def _step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], float]:
@@ -39,8 +39,8 @@ def _step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], float]:
     return steps
 
 
-def _convolution_ms(steps: Callable[[], float]) -> float:
-    """The device time of the forward operator and its backward node, with the bias but without autocast's copies."""
+def _device_ms(side: str, steps: Callable[[], float]) -> dict[str, float]:
+    """Of all kernels, and of the forward operator and its backward node, with the bias but not autocast's copies."""
     with torch.profiler.profile() as profile:
         steps()
     wanted = ("aten::convolution", "ConvolutionBackward0", "FaltungConvolution")
@@ -48,7 +48,9 @@ def _convolution_ms(steps: Callable[[], float]) -> float:
     found = set(map(id, events))
     outermost = [event for event in events if id(event.cpu_parent) not in found]
     copies = [child for event in outermost for child in event.cpu_children if child.name == "aten::to"]
-    return float(sum(e.device_time_total for e in outermost) - sum(e.device_time_total for e in copies)) / 1e3 / _STEPS
+    in_convolutions = sum(e.device_time_total for e in outermost) - sum(e.device_time_total for e in copies)
+    in_all = sum(kernel.duration for event in profile.events() or () for kernel in event.kernels)
+    return {f"{side} convolutions": in_convolutions / 1e3 / _STEPS, f"{side} kernels": in_all / 1e3 / _STEPS}
 
 
 def _step_ms(sides: list[Callable[[], float]]) -> dict[str, float]:
@@ -85,7 +87,7 @@ def main(
     for row, sides in results:
         row |= _step_ms(sides)
     for row, (theirs, ours) in results:  # last, since the profiler slows later launches
-        row |= {"peer convolutions": _convolution_ms(theirs), "our convolutions": _convolution_ms(ours)}
+        row |= _device_ms("peer", theirs) | _device_ms("our", ours)
     rows = [row for row, _ in results]
     click.echo(f"{torch.cuda.get_device_name()}\n{tabulate(rows, headers='keys', floatfmt='.1f')}")
     if json_path:

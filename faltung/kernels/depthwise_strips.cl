@@ -10,6 +10,7 @@
 #define LANES OUT_LANES
 #define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
 #define LAGS ((SPAN_H - 1) / STEP_H + 1)
+#define ROWS_AHEAD 0
 #define PLANES CEIL_DIV(T, SKIP_D)  // the most taps in depth that reach one phase
 #define STRIPS (N * (RESULT_IS_WEIGHTS ? O : RESULT_D) * CEIL_DIV(P, SEGMENT) * CEIL_DIV(Q, ITEM_W))
 
@@ -44,6 +45,9 @@ INLINE void request(Request *request, Strip strip, int step, global const operan
         const bool inside = step < strip.rows + LAGS - 1 && t < strip.deep.taps && within(d, D) && within(h, H);
         global const operand_t *row = image + POSITION(IMAGE, strip.g, strip.n, 0, d, h, w);
         EACH(i, COLUMNS) request->image[t][j][i] = run_if(inside & within(w + i, W), row, i * IMAGE_STRIDE_5);
+        EACH(i, IN_WORDS && ROWS_AHEAD ? ITEM_W * STEP_W : 0)
+            if (inside & (h + ROWS_AHEAD < H) & within(w + i - CORNER_W, W))
+                PREFETCH(row + ROWS_AHEAD * IMAGE_STRIDE_4 + (i - CORNER_W) * IMAGE_STRIDE_5);
     }
 #if RESULT_IS_WEIGHTS
     global const operand_t *row = features + POSITION(FEATURES, strip.g, strip.n, 0, strip.d, strip.p + step, strip.q);

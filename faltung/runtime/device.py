@@ -24,14 +24,15 @@ DriverError = cl.Error
 POISON = 0xFF  # in every byte, NaN in each floating-point type
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 _LINE_BYTES, _WORTH_ALIGNING = 64, 2**14
-_first_user: list[int] = []
+_use = SimpleNamespace(has_begun=False, is_inherited=False)  # of OpenCL, by this process or one that it was forked from
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=lambda: setattr(_use, "is_inherited", _use.has_begun))
 
 
 def refuse_after_fork() -> None:
     """A driver's threads do not survive a fork, and a call in the child would hang."""
-    if not _first_user:
-        _first_user.append(os.getpid())
-    elif _first_user[0] != os.getpid():
+    _use.has_begun = True
+    if _use.is_inherited:
         raise DeviceError(
             "This process was forked after its parent used OpenCL, and drivers do not survive that. "
             "Start processes with multiprocessing.get_context('spawn')."

@@ -12,6 +12,7 @@ from faltung.runtime.device import Device, driver_call
 from faltung.runtime.executable import Executable
 
 _FIRST_ROUNDS, _MAX_ROUNDS = 2**17, 2**26  # of the delay kernel: about 0.3 ms and 150 ms
+_POLLING_SECONDS = 2.0
 
 
 @functools.lru_cache(maxsize=64)
@@ -23,13 +24,16 @@ def _delay(device: Device, rounds: int) -> Callable[[], list[cl.Event]]:
 def _last_seen_running(gate: cl.Event) -> float | None:
     """After a blocking wait, a busy host may wake late, and the calls would seem to take no time."""
     seen, now = None, time.perf_counter()
+    deadline = now + _POLLING_SECONDS
     while gate.command_execution_status > cl.command_execution_status.COMPLETE:  # an error is below that
+        if now > deadline:
+            return None
         seen, now = now, time.perf_counter()
     return seen
 
 
 def _seconds(device: Device, call: Callable[[int], object], count: int, rounds: int) -> float | None:
-    """None if the delay ended before the host had queued every call."""
+    """None if the delay ended before the host had queued every call, or was not seen to end."""
     gate = _delay(device, rounds)()[0] if rounds else None
     device.queue.flush()
     start = time.perf_counter()

@@ -169,7 +169,8 @@ class DepthwiseStrips(Solver):
             return (
                 (is_aligned or config.lanes == 1)
                 and (config.lanes < 8 or strips.words > 0)
-                and (config.item_w < 7 if strips.along_rows else config.item_w > 1 and config.ahead < 5)
+                and (config.item_w < 7 if strips.along_rows else config.item_w > 1)
+                and (config.ahead < 5 or strips.along_rows or strips.words > 0)
                 and strips.registers <= _MOST_REGISTERS
                 and local_bytes * sum_type(problem.dtype).itemsize <= device.local_bytes
                 and device.max_group_size >= _GROUP_SIZE

@@ -8,6 +8,7 @@ import pytest
 from support import python
 
 import faltung
+from faltung.runtime import timing
 
 CONVOLVE = (
     "import faltung, numpy as np\nrun = lambda: faltung.conv(np.ones((2, 5), 'f4'), np.ones((1, 2, 3), 'f4')).sum()\n"
@@ -62,3 +63,8 @@ def test_another_queue_is_flushed_before_its_events_are_awaited(device):
     other = mock.Mock()
     assert device.events_of(SimpleNamespace(queue=other, events=["event"])) == ["event"]
     other.flush.assert_called_once()
+
+
+def test_timing_stops_polling_a_kernel_that_does_not_end(monkeypatch):
+    monkeypatch.setattr(timing, "_POLLING_SECONDS", 0.01)
+    assert timing._last_seen_running(SimpleNamespace(command_execution_status=1)) is None

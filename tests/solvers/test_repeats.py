@@ -17,6 +17,7 @@ LAYERS = (
     f"convfp16 -n 5 -c 40 -H 27 -W 28 -k 40 -g 40 -p 1 -q 1 {NHWC} -F 5",
     "convbfp16 -n 5 -c 32 -H 27 -W 28 -k 32 -p 1 -q 1 -F 5",
     "convfp16 -n 5 -c 40 -H 13 -W 14 -k 40 -g 40 -p 1 -q 1 -F 5",
+    f"convint8 -n 5 -c 40 -H 27 -W 28 -k 40 -g 40 -p 1 -q 1 {NHWC} -F 1",
     "conv -n 5 -c 3 -H 13 -W 14 -k 3 -p 1 -q 1 -F 7",
 )
 
