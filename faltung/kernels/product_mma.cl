@@ -83,7 +83,7 @@ KERNEL product_mma(global const operand_t *restrict a, global const operand_t *r
     start_slice(ring + (offset), left, &rows);                                                           \
     start_slice(ring + (offset) + A_BYTES, right, &columns);                                             \
     COMMIT_COPIES()
-    ROLLED for (int stage = 0; stage < STAGES - 1; stage++) { START_STAGE(stage * STAGE_BYTES, job.first + stage * TILE_DEPTH); }
+    ROLLED for (int stage = 0; stage < STAGES; stage++) { START_STAGE(stage * STAGE_BYTES, job.first + stage * TILE_DEPTH); }
 
     sum_t sums[ROW_BLOCKS][SUMS];
     start_tile(sums, job, job.row + row, job.column + column, EPILOGUE_ARGUMENTS);
@@ -94,18 +94,19 @@ KERNEL product_mma(global const operand_t *restrict a, global const operand_t *r
     EACH(j, WARP_COLUMNS / 16) of_b[second][j] = load_fragment(LOCAL_ADDRESS(ring) + ready + A_BYTES, right, column + 16 * j, second)
 #define MULTIPLY_HALF(second) \
     EACH(i, ROW_BLOCKS) EACH(j, WARP_COLUMNS / 8) mma(sums[i] + 4 * j, of_a[second][i], j % 2 ? of_b[second][j / 2].hi : of_b[second][j / 2].lo)
-    uint ready = 0, spare = (STAGES - 1) * STAGE_BYTES;
-    WAIT_FOR_COPIES(STAGES - 2);
+    uint ready = 0;
+    WAIT_FOR_COPIES(STAGES - 1);
     barrier(CLK_LOCAL_MEM_FENCE);
     LOAD_HALF(0);
     ROLLED for (index_t first = job.first; first < job.last; first += TILE_DEPTH) {
         LOAD_HALF(1);
-        START_STAGE(spare, first + (STAGES - 1) * TILE_DEPTH);
         MULTIPLY_HALF(0);
-        spare = ready, ready = ready == (STAGES - 1) * STAGE_BYTES ? 0 : ready + STAGE_BYTES;
+        const uint spent = ready;  // behind the barrier, all warps hold the rest of this slice in registers
+        ready = ready == (STAGES - 1) * STAGE_BYTES ? 0 : ready + STAGE_BYTES;
         WAIT_FOR_COPIES(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
         LOAD_HALF(0);
+        START_STAGE(spent, first + STAGES * TILE_DEPTH);
         MULTIPLY_HALF(1);
     }
     WAIT_FOR_COPIES(0);

@@ -19,6 +19,7 @@ LAYERS = (
     "conv -n 8 -c 128 -H 14 -W 14 -k 128 -p 1 -q 1",
     f"convint8 -n 8 -c 128 -H 14 -W 14 -k 128 -p 1 -q 1 {NHWC} -F 1",
     f"convfp16 -n 8 -c 96 -H 28 -W 28 -k 96 -g 96 -p 1 -q 1 {NHWC}",
+    f"convint8 -n 8 -c 96 -H 28 -W 28 -k 96 -g 96 -p 1 -q 1 {NHWC} -F 1",
     "convfp16 -n 8 -c 96 -H 14 -W 14 -k 96 -g 96 -p 1 -q 1",
     "convfp16 -n 8 -c 96 -H 28 -W 28 -k 96 -g 96 -y 13 -x 13 -p 6 -q 6",
 )
@@ -31,7 +32,8 @@ def _launches():
         for problem in (problem for layer in LAYERS for problem in problems(layer)):
             for solution in finder.immediate(problem, device).solutions:
                 for launch in solution.choice.plan(problem, device).launches:
-                    manner = f"{problem.dtype}-{problem.direction}" if "mma" in launch.kernel else ""
+                    varies = "mma" in launch.kernel or launch.defines.get("IN_WORDS")
+                    manner = f"{problem.dtype}-{problem.direction}" if varies else ""
                     launches.setdefault(f"{launch.kernel}-{target}-{manner}", (launch, target))
     return [pytest.param(*case, id=name) for name, case in launches.items()]
 
