@@ -10,7 +10,7 @@
 #define LANES OUT_LANES
 #define COLUMNS ((ITEM_W - 1) * STEP_W + SPAN_W)
 #define LAGS ((SPAN_H - 1) / STEP_H + 1)
-#define ROWS_AHEAD 0
+#define ROWS_AHEAD 3  // beyond a request, which IN_WORDS asks the cache for, since its steps are short
 #define PLANES CEIL_DIV(T, SKIP_D)  // the most taps in depth that reach one phase
 #define STRIPS (N * (RESULT_IS_WEIGHTS ? O : RESULT_D) * CEIL_DIV(P, SEGMENT) * CEIL_DIV(Q, ITEM_W))
 
@@ -45,7 +45,7 @@ INLINE void request(Request *request, Strip strip, int step, global const operan
         const bool inside = step < strip.rows + LAGS - 1 && t < strip.deep.taps && within(d, D) && within(h, H);
         global const operand_t *row = image + POSITION(IMAGE, strip.g, strip.n, 0, d, h, w);
         EACH(i, COLUMNS) request->image[t][j][i] = run_if(inside & within(w + i, W), row, i * IMAGE_STRIDE_5);
-        EACH(i, IN_WORDS && ROWS_AHEAD ? ITEM_W * STEP_W : 0)
+        EACH(i, IN_WORDS ? ITEM_W * STEP_W : 0)
             if (inside & (h + ROWS_AHEAD < H) & within(w + i - CORNER_W, W))
                 PREFETCH(row + ROWS_AHEAD * IMAGE_STRIDE_4 + (i - CORNER_W) * IMAGE_STRIDE_5);
     }
