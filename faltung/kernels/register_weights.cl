@@ -28,15 +28,19 @@
 
 DEFINE_LINE_LOAD(load_operand, OPERAND_TYPE)
 
-INLINE Tile multiply(term_space const term_t *patch, const int *offsets, term_space const term_t *terms, int rows, int columns, const Sizes sizes) {
+// `coming` is a vector of the next strip's first pixel. Asked for pixel by pixel, those arrive during the products.
+INLINE Tile multiply(term_space const term_t *patch, const int *offsets, term_space const term_t *terms, global const operand_t *coming,
+                     int rows, int columns, const Sizes sizes) {
     Tile tile;
     clear_tile(&tile);
     term_space const term_t *runs[SLOTS];
     EACH(i, SLOTS) runs[i] = patch + offsets[i];
     ROLLED for (int h = 0; h < rows; h++) {
         long at = h * STEP_H * ROW_PITCH;
-        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * COLUMN_PITCH, terms += TERMS_PITCH)
+        ROLLED for (int w = 0; w < columns; w++, at += STEP_W * COLUMN_PITCH, terms += TERMS_PITCH) {
+            if (STRIP_AHEAD) PREFETCH(coming + (long)h * FEATURES_STRIDE_4 + (long)w * FEATURES_STRIDE_5);
             ADD_TERM(tile, MEMBER_WIDTH ? of_own_group(VLOAD(LANES, runs[i] + at), j) : (terms_t)runs[i][at + j], terms);
+        }
     }
     return tile;
 }
@@ -81,12 +85,14 @@ KERNEL register_weights(global const operand_t *restrict image, global const ope
                 load_operand_row(strip + row * columns * STRIP, STRIP, features, FEATURES_END, line, 0, 0);
             }
             for (int run = 0; run < runs; run += SLOTS) {
-                ask_ahead(&image_ahead), ask_ahead(&features_ahead);
+                ask_ahead(&image_ahead);
+                if (!STRIP_AHEAD) ask_ahead(&features_ahead);
+                global const operand_t *coming = features + next + run / SLOTS % VECTORS * LANES;
 #if IN_PLACE
                 const Tile tile = multiply(image + POSITION(IMAGE, g, n, first_c, d, h, q * STEP_W), offsets + run,
-                                           features + POSITION(FEATURES, g, n, first_k + k, o, p, q), rows, columns, sizes);
+                                           features + POSITION(FEATURES, g, n, first_k + k, o, p, q), coming, rows, columns, sizes);
 #else
-                const Tile tile = multiply(patch, offsets + run, strip, rows, columns, sizes);
+                const Tile tile = multiply(patch, offsets + run, strip, coming, rows, columns, sizes);
 #endif
                 add_to_totals(totals + k, slots + run, CHANNEL_PITCH, &tile, is_first);
             }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from faltung.kernels.macros import ceil_div
 from faltung.plans import DeviceInfo, Launch, Plan
 from faltung.problem import BACKWARD_WEIGHTS, FLOAT64, Epilogue, Problem, Tensor
-from faltung.problem.tensor import GROUP, ITEM
+from faltung.problem.tensor import CHANNEL, GROUP, ITEM
 from faltung.solvers import register_image, register_weights
 from faltung.solvers.base import Family, Solver
 from faltung.solvers.cost import packing_ms
@@ -27,6 +27,7 @@ _PLAIN = Space(slots=(4, 5, 6), vectors=(1, 2, 3, 4), run=(1, 2, 4), filters=(64
 _OF_MEMBERS = Space(slots=(1, 3, 7, 9), vectors=(1, 2, 3, 4), run=(1, 2, 4, 8), filters=(64,)).where(
     "the sums fit the registers", lambda config: 7 <= config.slots * config.vectors * config.run <= 24
 )
+_PLAIN |= Space(slots=(3,), vectors=(2,), run=(3,), filters=(64,))  # for three colours
 SPACE = _PLAIN | _OF_MEMBERS
 AnyTile = register_image.Tile | register_weights.Tile
 
@@ -83,6 +84,7 @@ def space_for(problem: Problem, device: DeviceInfo, members: int = 0) -> Space:
         is_needed = config.vectors <= ceil_div(filters, lanes) and (
             config.filters == 64 or config.filters < 2 * filters
         )
+        is_needed &= config.run != 3 or (to_weights and problem.w.shape[CHANNEL] == 3)
         return is_needed and (sums > 16 or sums == 12 == most or filters <= 32 or to_weights) and sums <= most
 
     space = (_OF_MEMBERS if members else _PLAIN).where("suits the device and the layer", suits)

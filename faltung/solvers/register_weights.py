@@ -118,7 +118,7 @@ class Tile:
             TILE_K=self.k,
         )
         defines |= dict(SPAN_H=spans(problem)[1] + 1, SPAN_W=spans(problem)[2] + 1, PATCH_ROOM=patch)
-        defines["IN_PLACE"] = self.in_place
+        defines |= dict(IN_PLACE=self.in_place, STRIP_AHEAD=problem.y.channels_last)
         defines |= dict(MOST_PIXELS=strip // self.strip, TAPS_LAST=is_flat, TURNS=w.order[-1] != ITEM)
         sizes |= dict(
             TILE_H=self.h, TILE_W=self.w, SPLITS=splits, SPLIT_TILES=split_tiles, SPLIT_STRIDE=w.size * (splits > 1)
