@@ -31,6 +31,8 @@ INLINE terms_t add_products(terms_t a, terms_t b, terms_t sums) {
 #define add_products fma
 #endif
 
+#define READ_CLOSE(type, p, step) ((step) == 1 ? READ_TERMS(type, p) : (terms_t)(READ_TERMS(type, p).even, READ_TERMS(type, (p) + LANES).even))
+
 DEFINE_TRANSPOSE(turn_terms, terms_t, LANES)
 DEFINE_TRANSPOSE(turn_sums, sums_t, LANES)
 
@@ -53,9 +55,10 @@ typedef struct { index_t start, step, lane_step; int count, lanes; } Line;
         const int most = min(line.lanes, LANES) - 1;                                                     \
         for (int first = 0; first < line.count; first += LANES) {                                        \
             const index_t at = line.start + first * line.step;                                           \
-            if (line.step == 1 && line.lane_step != 1 && at + max(most * line.lane_step, (index_t)0) + LANES <= end) { \
+            const bool is_close = line.step == 1 || line.step == 2;                                      \
+            if (is_close && line.lane_step != 1 && at + max(most * line.lane_step, (index_t)0) + line.step * LANES <= end) { \
                 terms_t square[LANES];                                                                   \
-                EACH(i, LANES) square[i] = READ_TERMS(type, tensor + at + min(i, most) * line.lane_step); \
+                EACH(i, LANES) square[i] = READ_CLOSE(type, tensor + at + min(i, most) * line.lane_step, line.step); \
                 turn_terms(square);                                                                      \
                 EACH(i, LANES) if (first + i < line.count) VSTORE(LANES, square[i], to + (first + i) * pitch); \
             } else {                                                                                     \

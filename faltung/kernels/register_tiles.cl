@@ -3,7 +3,8 @@
 // Tile    TILE_H rows by TILE_W pixels by TILE_K filters, in every phase of the width. A run is RUN pixels of a row.
 // Flow    For each tap in depth and each PITCH channels, the tile's patch of the image goes to local memory, with its
 //         channels last. IN_PLACE, the image is read as it lies. Then each strip of the weights passes all the runs.
-// Weights are packed as [group][strip][t][r][s][channel][STRIP].
+// Weights are packed as [group][strip][t][r][s][channel][STRIP]. With STAGES_STRIPS they have one tap and their filters
+//         last, and each strip goes to local memory instead of the patch.
 #include "register_tile.h"
 
 #define TERMS (MEMBER_WIDTH ? MEMBER_WIDTH : C)  // of one tap
@@ -21,12 +22,18 @@
 #define ROW_PITCH (PATCH_W * PITCH)
 #endif
 
+#if STAGES_STRIPS
+#define strip_space local
+#else
+#define strip_space global
+#endif
+
 #define JOINS_TAPS (!BACKWARD && !MEMBER_WIDTH && DILATION_W == 1 && COLUMN_PITCH == C && PITCH == C)  // a row's terms are adjacent
 
 DEFINE_LINE_LOAD(load_image, OPERAND_TYPE)
 
 // `ahead` is how far on the weights are that come next. Each tile asks for a part of them.
-INLINE Tile multiply(patch_space const term_t *patch, const int *offsets, global const term_t *strip, index_t ahead, Window high,
+INLINE Tile multiply(patch_space const term_t *patch, const int *offsets, strip_space const term_t *strip, index_t ahead, Window high,
                      Window wide, int channels, const Sizes sizes) {
     Tile tile;
     clear_tile(&tile);
@@ -35,7 +42,7 @@ INLINE Tile multiply(patch_space const term_t *patch, const int *offsets, global
     ROLLED for (int r = 0; r < high.taps; r++)
         ROLLED for (int s = 0; s < (JOINS_TAPS ? 1 : wide.taps); s++) {
             long at = (high.shift + r * TAP_STEP(H) - CORNER_H) * ROW_PITCH + (wide.shift + s * TAP_STEP(W) - CORNER_W) * COLUMN_PITCH;
-            global const term_t *terms = strip + ((high.first_tap + r * SKIP_H) * S + wide.first_tap + s * SKIP_W) * TERMS * STRIP;
+            strip_space const term_t *terms = strip + ((high.first_tap + r * SKIP_H) * S + wide.first_tap + s * SKIP_W) * TERMS * STRIP;
 #if MEMBER_WIDTH
             EACH(c, MEMBER_WIDTH) ADD_TERM(tile, of_own_group(VLOAD(LANES, runs[i] + at + j * STEP_W * COLUMN_PITCH + v * LANES), c), terms + c * STRIP);
 #else
@@ -92,8 +99,14 @@ KERNEL register_tiles(global const operand_t *restrict image, global const term_
             const int tiles = CEIL_DIV(filters, STRIP) * PHASES_W * CEIL_DIV(runs, SLOTS);
             Ahead image_ahead = AHEAD(IMAGE, image, POSITION(IMAGE, g, n, c, from_d, h, w) + NEXT_PATCH, (rows - 1) * STEP_H + SPAN_H, PATCH_W, channels, tiles);
             for (int k = 0; k < filters; k += STRIP) {
+#if STAGES_STRIPS
+                const Line line = {POSITION(WEIGHTS, g, first_k + k, c, 0, 0, 0), WEIGHTS_STRIDE_2, 1, channels, min(filters - k, STRIP)};
+                load_image_row(staged, STRIP, weights, WEIGHTS_END, line, 0, 0);
+                local const term_t *strip = staged;
+#else
                 global const term_t *strip = weights + g * WEIGHTS_STRIDE_0 + (first_k + k) / STRIP * STRIP_STRIDE +
                                              ((deep.first_tap + t * SKIP_D) * R * S * TERMS + c) * STRIP;
+#endif
                 const index_t ahead = k + STRIP < filters || c + PITCH >= C ? STRIP_STRIDE : PITCH * STRIP - k / STRIP * STRIP_STRIDE;
                 ROLLED for (int phase = 0; phase < PHASES_W; phase++)
                     for (int run = 0; run < runs; run += SLOTS) {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, even_size
-from faltung.plans import DeviceInfo, Launch
+from faltung.plans import PACKED, DeviceInfo, Launch
 from faltung.problem import INT8, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, WIDTH
 from faltung.solvers import rows
@@ -18,6 +18,7 @@ from faltung.solvers.space import Config
 
 LOCAL_BYTES = 248 * 1024
 _MOST_RUNS, _MOST_TERMS = 512, 1024  # the latter in registers, which is exact for int8
+_MOST_STAGED_TERMS = 256
 _HEIGHTS = {round(1.4**i) for i in range(13)}
 
 
@@ -30,6 +31,7 @@ class Tile:
     config: Config
     members: int
     in_place: bool
+    stages_strips: bool
     pitch: int
     k: int
     h: int
@@ -39,7 +41,7 @@ class Tile:
     def room(self) -> tuple[int, int]:
         """The elements that the patch and the totals may have."""
         elements = min(self.device.local_bytes - 1024, LOCAL_BYTES) // term_type(self.product.problem).itemsize
-        return (0, elements) if self.in_place else (elements // 2, elements // 2)
+        return (0, elements) if self.in_place and not self.stages_strips else (elements // 2, elements // 2)
 
     @property
     def patch_pixels(self) -> int:
@@ -59,7 +61,10 @@ class Tile:
     @property
     def fits(self) -> bool:
         totals = (self.h * self.w + self.config.run) * self.product.phases[2] * self.k * (not self.stores_directly)
-        is_within = self.patch_pixels * self.pitch <= self.room[0] and totals <= self.room[1]
+        staged = self.patch_pixels + self.stages_strips * self.config.vectors * lanes_of(
+            self.product.problem, self.device
+        )
+        is_within = staged * self.pitch <= self.room[0] and totals <= self.room[1]
         return is_within and self.h * self.w <= _MOST_RUNS * self.config.run
 
     @property
@@ -84,7 +89,7 @@ class Tile:
             passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 + strided if image.channels_last else 8)
         )
         storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 + strided if result.channels_last else 9)
-        weights = taps * channels * self.k / lanes * 2
+        weights = taps * channels * self.k / lanes * (5 if self.stages_strips else 2)
         clocks = multiplying + staging + storing * (0.5 if self.stores_directly else 1) + weights + 2000
         working = clocks_ms((ceil_div(self.jobs, self.device.compute_units) + 0.2) * clocks, self.device)
         return launch_ms(self.device) + overlapped_ms(working, traffic_ms(problem.nbytes, self.device))
@@ -106,7 +111,9 @@ class Tile:
         defines |= dict(PATCH_ROOM=self.room[0], TOTALS_ROOM=self.room[1] * (not self.stores_directly))
         defines |= dict(TURNS=not problem.result.channels_last, PIXEL_STRIDE=image.strides[WIDTH] * self.in_place)
         defines["TERM_LOOP"] = '_Pragma("unroll 3")' if self.pitch % 3 == 0 else '_Pragma("unroll 2")'
-        defines["WEIGHTS_AHEAD"] = problem.w.size > 2**20
+        defines |= dict(
+            STAGES_STRIPS=self.stages_strips, WEIGHTS_AHEAD=problem.w.size > 2**20 and not self.stages_strips
+        )
         defines["NEAR_GROUPS"] = abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
         joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
         sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])
@@ -125,10 +132,12 @@ def tiles_for(problem: Problem, device: DeviceInfo, config: Config, members: int
     is_plain = problem.dtype == term_type(problem) and image.strides[CHANNEL] == 1 and is_near
     in_place = is_plain and not any(product.borders[1:]) and width % config.run == 0
     most = channels if members else min(_MOST_TERMS // taps, _MOST_TERMS if in_place else 128 if taps < 4 else 64)
+    stages = in_place and problem.w.buffer not in ("w", PACKED)  # an image that with_pixels_as_filters has put there
+    most = min(most, _MOST_STAGED_TERMS) if stages else most
     pitch = even_size(channels, most // lanes * lanes or most, lanes if min(channels, most) >= lanes else 1)
     pitch = channels if in_place and pitch > channels else pitch
     k = even_size(problem.result.shape[CHANNEL], config.filters, config.vectors * lanes)
     heights = sorted({even_size(height, wish) for wish in _HEIGHTS})
     for w in {even_size(width, wish, config.run) for wish in (6, 24, 48, 96, 192, 384, 768)}:
-        tiles = (Tile(product, device, config, members, in_place, pitch, k, h, w) for h in heights)
+        tiles = (Tile(product, device, config, members, in_place, stages, pitch, k, h, w) for h in heights)
         yield from itertools.takewhile(lambda tile: tile.fits, tiles)

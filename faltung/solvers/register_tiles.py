@@ -15,7 +15,13 @@ from faltung.solvers.cost import packing_ms
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
 from faltung.solvers.lines import FILTERS_LAST, UNCHANGED, lanes_of, spread_out, term_type, transform_filters
 from faltung.solvers.product import WEIGHTS, as_one_row, product_of
-from faltung.solvers.register_views import with_channels_in_pairs, with_few_filters_as_image, with_pixels_as_filters
+from faltung.solvers.register_views import (
+    with_channels_in_pairs,
+    with_dense_pixels,
+    with_few_filters_as_image,
+    with_pixels_as_filters,
+    without_stride,
+)
 from faltung.solvers.requirements import at_least, at_most, kind_of_device
 from faltung.solvers.space import Config, Space
 from faltung.solvers.splits import add_splits
@@ -102,9 +108,15 @@ def _packing(problem: Problem, device: DeviceInfo, tile: AnyTile, workspace: Wor
     return packed, [*launches, transform_filters(problem, device, UNCHANGED, w, packed, strip)]
 
 
+def _copying(problem: Problem, device: DeviceInfo, workspace: Workspace) -> list[Launch]:
+    copy = with_dense_pixels(problem, device, workspace).x
+    return [] if copy is problem.x else [add_splits(problem.with_result(copy, Epilogue()), device, problem.x, 1)]
+
+
 @functools.lru_cache(maxsize=64)
 def _seen(problem: Problem, device: DeviceInfo) -> tuple[Problem, int]:
     """The problem as its tiles see it, and its member width."""
+    problem = with_dense_pixels(without_stride(problem), device, Workspace(device))
     if members := _member_width(problem, device):
         return problem, members
     return with_pixels_as_filters(with_channels_in_pairs(problem), device), 0
@@ -127,14 +139,15 @@ class RegisterTiles(Solver):
 
     def estimate_ms(self, problem: Problem, device: DeviceInfo, config: Config) -> float:
         seen, members = _seen(problem, device)
-        packing = (problem.direction is not BACKWARD_WEIGHTS) * packing_ms(8 * seen.w.size, device)
-        return tile_for(seen, device, config, members).time_ms + packing
+        tile = tile_for(seen, device, config, members)
+        packs = isinstance(tile, register_image.Tile) and not tile.stages_strips
+        return tile.time_ms + packs * packing_ms(8 * seen.w.size, device)
 
     def plan(self, problem: Problem, device: DeviceInfo, config: Config) -> Plan:
         (seen, members), workspace = _seen(problem, device), Workspace(device)
-        tile = tile_for(seen, device, config, members)
+        tile, launches = tile_for(seen, device, config, members), _copying(without_stride(problem), device, workspace)
         if isinstance(tile, register_weights.Tile):
             return workspace.plan(tile.launches(workspace))
-        packed, launches = _packing(seen, device, tile, workspace)
-        packing = [replace(launch, weights_only=seen.w.buffer == problem.w.buffer) for launch in launches]
-        return workspace.plan([*packing, tile.launch(packed)])
+        packed, packing = (seen.w, []) if tile.stages_strips else _packing(seen, device, tile, workspace)
+        launches += [replace(launch, weights_only=seen.w.buffer == problem.w.buffer) for launch in packing]
+        return workspace.plan([*launches, tile.launch(packed)])

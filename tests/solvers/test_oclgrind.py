@@ -34,6 +34,7 @@ CASES = {
         f"convfp16 -n 1 -c 16 -H 4 -W 9 -k 16 -g 8 {NHWC}",
         f"convint8 -n 1 -c 6 -H 4 -W 5 -k 5 {NHWC}",
         "conv -n 2 -c 5 -H 3 -W 9 -k 7 -y 1 -x 1",
+        "conv -n 1 -c 5 -H 3 -W 19 -k 7 -y 1 -x 1 -u 2 -v 2",
         f"conv -n 2 -c 4 -H 3 -W 3 -k 16 -y 1 -x 1 {NHWC}",
     ],
 }

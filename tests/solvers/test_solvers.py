@@ -111,6 +111,27 @@ def test_a_register_tile_of_one_pixel_is_right(command, device):
     assert (verdict := trial.against_cpu_reference()).passed, verdict
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("flags", "kernels"),
+    [
+        ("conv -n 2 -c 300 -H 9 -W 13 -k 21 -F 1 -b 1", ["register_tiles"]),
+        ("conv -n 2 -c 21 -H 9 -W 13 -k 30 -F 2", ["transform_lines", "register_tiles"]),
+        ("conv -n 1 -c 19 -H 9 -W 11 -k 500 -u 2 -v 2 -F 1", ["add_splits", "register_tiles"]),
+        ("convfp16 -n 1 -c 19 -H 9 -W 11 -k 500 -u 2 -v 2 -F 1", ["add_splits", "transform_lines", "register_tiles"]),
+        ("convbfp16 -n 2 -c 19 -H 8 -W 69 -k 21 -u 3 -v 2 -F 1", ["transform_lines", "register_tiles"]),
+        ("conv -n 2 -c 19 -H 8 -W 69 -k 21 -u 2 -v 2 -F 4", ["register_weights"]),
+    ],
+)
+def test_a_cpu_reads_1x1_layers_along_their_pixels(flags, kernels, device):
+    (problem,), solver = problems(f"{flags} -y 1 -x 1"), solver_named("register_tiles")
+    plan = Choice.best_guess(solver, problem, device.info).plan(problem, device.info)
+    trial, executable = run_plan(problem, plan, device)
+    assert [launch.kernel for launch in plan.launches[: len(kernels)]] == kernels
+    assert (verdict := trial.against_cpu_reference()).passed, verdict
+    assert stray_accesses(trial, executable) == []
+
+
 @pytest.mark.nvidia
 @pytest.mark.parametrize("edge", ["depthwise", "depthwise_strided", "depthwise_transposed", "depthwise_volume"])
 def test_int8_rows_that_share_words_are_exact(edge, device):
