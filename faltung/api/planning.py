@@ -89,14 +89,15 @@ class Planned:
         if len(operands) != len(self._operands) or (residual is None and self._needs_residual):
             residual_too = " and a residual" * self._needs_residual
             raise ArgumentError(f"The plan takes {len(self._operands)} operand(s){residual_too}. It holds the weights.")
-        given, key = {}, list[object]()
+        given = {}
+        key: tuple[object, ...] = ()
         for name, array in zip(self._names, (residual, out, *operands)):  # noqa: B905  checked above
             if array is not None:
                 if type(array) is not self._kind or getattr(array, "context", None) is not self._context:
                     array = self._checked(name, array)
                 given[name] = array
                 key += name, calls.signature(array)
-        call = self._calls.get(tuple(key)) or calls.remember(self._calls, tuple(key), self._prepare(given))
+        call = self._calls.get(key) or calls.remember(self._calls, key, self._prepare(given))
         return call.on_queue(given) if self._job.on_queue else call.on_host(given)
 
     @property
