@@ -1,6 +1,7 @@
 """Depthwise convolution with the channels last."""
 
 import math
+from typing import Any
 
 from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
@@ -43,7 +44,7 @@ OF_THE_CHANNELS = (
     *(f"{name}_STRIDE_5" for name in ("IMAGE", "FEATURES", "OUT")),
     *(f"WEIGHTS_STRIDE_{axis}" for axis in range(6)),
 )
-"""Sizes that are worth compiling in on a GPU, whose loads can then add constants to one address."""
+"""Sizes that are worth compiling in, since loads can then add constants to one address."""
 
 
 def _tap_block(product: Product) -> int:
@@ -78,8 +79,13 @@ def _spread(problem: Problem, device: DeviceInfo, config: Config) -> tuple[int, 
     return ceil_div(vectors, blocks), blocks
 
 
+def _prefetched_bytes(device: DeviceInfo) -> int:
+    """Others share the cache. But vectors shorter than a line ask for it twice, which pays only well beyond the cache."""
+    return CPU_CACHE_BYTES // 4 if device.vector_width == 16 else 2 * CPU_CACHE_BYTES
+
+
 def _launch(
-    problem: Problem, device: DeviceInfo, config: Config, other: dict[str, Tensor], items: int, **macros: dict[str, int]
+    problem: Problem, device: DeviceInfo, config: Config, other: dict[str, Tensor], items: int, **macros: dict[str, Any]
 ) -> Launch:
     product, group_size = product_of(problem), 1 if device.is_cpu else min(_GROUP_SIZE, device.max_group_size)
     defines, sizes = rows.macros(product, device)
@@ -88,7 +94,7 @@ def _launch(
     defines |= {name: not device.is_cpu and t.is_aligned([GROUP], config.lanes) for name, t in aligned.items()}
     defines |= dict(OUT_LANES=config.lanes, ITEM_W=config.item_w, TAP_BLOCK=_tap_block(product))
     defines |= dict(CORNER_W=reach.start, SPAN_W=len(reach), LOADS_ALIGNED=not device.is_cpu, **macros["defines"])
-    defines["PREFETCHES"] = device.prefetches and problem.nbytes > CPU_CACHE_BYTES // 4  # others share it
+    defines["PREFETCHES"] = device.prefetches and problem.nbytes > _prefetched_bytes(device)
     defines["SUM_TYPE"] = _sum_type(problem, device).name
     registers = _registers(product, config)
     defines |= register_limit(device, 768 if registers <= 48 else 512 if registers <= 96 else 384)
@@ -103,7 +109,7 @@ def _launch(
         defines=defines,
         sizes=sizes | dict(CHANNEL_BLOCKS=_spread(problem, device, config)[1], **macros["sizes"]),
         reach=problem.result.offset + macros["sizes"].get("SPLITS", 1) * problem.result.size,
-        compiled_in=() if device.is_cpu else OF_THE_CHANNELS,
+        compiled_in=OF_THE_CHANNELS,
     )
 
 
@@ -118,12 +124,9 @@ def _image_launches(problem: Problem, device: DeviceInfo, config: Config, worksp
     segment = min(round_up(width, config.item_w), 16 * config.item_w) if device.is_cpu else config.item_w
     across, each = (1, vectors) if device.is_cpu else (vectors, 1)
     items = across * blocks * ceil_div(width, segment) * problem.batch * math.prod(problem.result.spatial[:2])
-    loops = dict(VECTORS=each, SEGMENT=segment)
-    defines, sizes = ({}, loops) if device.is_cpu else (loops, {})
-    main = _launch(
-        problem, device, config, {"WEIGHTS": weights}, items, defines=defines, sizes=sizes | dict(ACROSS=across)
-    )
-    return [*launches, main]
+    defines, sizes = dict(VECTORS=each, STORE_LOOP="UNROLL"), dict(ACROSS=across)
+    (sizes if device.is_cpu else defines)["SEGMENT"] = segment
+    return [*launches, _launch(problem, device, config, {"WEIGHTS": weights}, items, defines=defines, sizes=sizes)]
 
 
 def _weight_launches(problem: Problem, device: DeviceInfo, config: Config, workspace: Workspace) -> list[Launch]:

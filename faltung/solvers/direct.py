@@ -20,6 +20,7 @@ from faltung.solvers.workspace import Workspace
 
 _MOST_SUMS = 64  # in a GPU's registers
 _ROUND_CLOCKS = 3000
+_ROW_END_CLOCKS = 20  # for a CPU to store part of a vector
 _RESIDENT = {False: 4, True: 2}  # work-groups for each compute unit of a GPU and of a CPU
 
 
@@ -105,7 +106,9 @@ def _clocks(tile: Tile) -> float:
 def _storing_clocks(tile: Tile) -> float:
     result, lanes = tile.product.problem.result, int(_stores(tile).get("OUT_LANES", 1))
     if tile.device.is_cpu:
-        return result.size * 2 * tile.device.vector_width * (1 + 4 / lanes) * (1 if result.channels_last else 0.2)
+        row_ends = _ROW_END_CLOCKS / result.shape[WIDTH] * (result.shape[WIDTH] % lanes > 0)
+        each = 1 + 4 / lanes if result.channels_last else 0.2 * (1 + 4 / lanes) + row_ends
+        return result.size * 2 * tile.device.vector_width * each
     is_scattered = result.channels_last and result.shape[CHANNEL] > 1 and not tile.to_weights
     is_scattered |= tile.config.item_w * result.dtype.itemsize > 32 and not result.channels_last
     return result.size * (2 + 8 / lanes) * (6 if is_scattered else 1)
