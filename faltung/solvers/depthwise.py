@@ -80,7 +80,7 @@ def _spread(problem: Problem, device: DeviceInfo, config: Config) -> tuple[int, 
 
 
 def _prefetched_bytes(device: DeviceInfo) -> int:
-    """Others share the cache. But vectors shorter than a line ask for it twice, which pays only well beyond the cache."""
+    """Others share the cache. But short vectors ask for each line twice, which pays only well beyond the cache."""
     return CPU_CACHE_BYTES // 4 if device.vector_width == 16 else 2 * CPU_CACHE_BYTES
 
 
