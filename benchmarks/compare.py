@@ -18,6 +18,7 @@ from faltung.problem.command import driver_command, layout_name, problem_from_fl
 from faltung.runtime import get_device
 
 WORKLOADS = Path(__file__).with_name("workloads")
+CPU_BATCH = 4
 Row = dict[str, Any]
 
 
@@ -107,7 +108,7 @@ def _line(row: Row) -> str:
 @click.option("--side", "sides", multiple=True, type=click.Choice(["tuned", "untuned"]), default=("tuned", "untuned"))
 @click.option("-F", "directions", type=click.IntRange(1, 7), default=7, help="1 forward + 2 data + 4 weights.")
 @click.option("--seconds", type=float, help="For tuning one problem.")
-@click.option("--max-batch", type=click.IntRange(1), help="Cap the batch. On a CPU the default is 4.")
+@click.option("--max-batch", type=click.IntRange(1), help=f"Cap the batch. On a CPU the default is {CPU_BATCH}.")
 @click.option("--own-types", is_flag=True, help="On a CPU, keep each line's type instead of using fp32.")
 @click.option("--peer/--no-peer", "with_peer", default=True, help="Time PyTorch.")
 @click.option("--peer-kernels/--no-peer-kernels", default=True, help="On a GPU, record the names of its kernels.")
@@ -122,7 +123,7 @@ def main(files: tuple[Path, ...], budget: float | None, state: Path | None, json
 
     device = get_device()
     is_cpu, sides = device.hardware.is_cpu, list(how["sides"])
-    reading = (how["directions"], how["max_batch"] or (4 if is_cpu else None), is_cpu and not how["own_types"])
+    reading = (how["directions"], how["max_batch"] or (CPU_BATCH if is_cpu else None), is_cpu and not how["own_types"])
     work = {
         f"{path.stem}: {driver_command(problem)}": problem
         for path in files or sorted(WORKLOADS.glob("*.txt"))

@@ -5,7 +5,7 @@ import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ import faltung
 from benchmarks import peer
 from faltung import finder, settings
 from faltung.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FLOAT32, INT8, Problem
+from faltung.problem.dtypes import Array
 from faltung.problem.tensor import CHANNEL
 from faltung.reference.accuracy import Verdict, compare
 from faltung.reference.trial import Trial
@@ -46,7 +47,7 @@ def _require(*verdicts: Verdict) -> None:
             raise faltung.FaltungError(f"A result is wrong: {verdict}")
 
 
-def _medians(timers: dict[str, Timer], count: int) -> dict[str, float]:
+def medians(timers: dict[str, Timer], count: int) -> dict[str, float]:
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(count)]
     return {f"{name}_ms": statistics.median(times[name] for times in rounds) for name in timers}
 
@@ -70,16 +71,15 @@ def on_gpu(trial: Trial, choices: dict[str, Choice], with_peer: bool) -> dict[st
         timers[name] = functools.partial(time_ms, device, functools.partial(run, executable), count)
     if with_peer:
         timers["peer"] = peer.graph_timer([peer.call(problem, trial.inputs, "cuda") for _ in range(_SETS)], count)
-    return _medians(timers, _GPU_ROUNDS) | {"floor_ms": floor_ms(problem)}
+    return medians(timers, _GPU_ROUNDS) | {"floor_ms": floor_ms(problem)}
 
 
-def _library_call(trial: Trial, planned: bool) -> Callable[[], Any]:
-    problem = trial.problem
-    a, b = (peer.as_array(problem, tensor, trial.inputs[tensor.buffer]) for tensor in problem.operands)
+def library_call(problem: Problem, inputs: Mapping[str, Array], planned: bool) -> Callable[..., Any]:
+    a, b = (peer.as_array(problem, tensor, inputs[tensor.buffer]) for tensor in problem.operands)
     options: dict[str, Any] = {
         name: getattr(problem, name)[3 - problem.rank :] for name in ("stride", "padding", "dilation")
     }
-    options |= dict(groups=problem.groups, out_dtype=problem.result.dtype, alpha=trial.inputs.get("scale"))
+    options |= dict(groups=problem.groups, out_dtype=problem.result.dtype, alpha=inputs.get("scale"))
     if problem.transposed:
         options["output_padding"] = problem.output_padding[3 - problem.rank :]
     if problem.direction in (BACKWARD_DATA, BACKWARD_WEIGHTS):
@@ -93,7 +93,7 @@ def _library_call(trial: Trial, planned: bool) -> Callable[[], Any]:
     return functools.partial(forward, a, b, **options)
 
 
-def _host_ms(run: Callable[[], object]) -> float:
+def host_ms(run: Callable[[], object]) -> float:
     time.sleep(_PAUSE_SECONDS)
     run()
     times: list[float] = []
@@ -110,11 +110,11 @@ def on_cpu(trial: Trial, names: list[str], with_peer: bool, planned: bool) -> di
     peer_run, times = peer.call(problem, trial.inputs, "cpu", planned) if with_peer else None, dict[str, float]()
     for name in sorted(names, reverse=True):  # the tuned figure comes last, with the peer's time beside it
         with without_records() if name == "untuned" else contextlib.nullcontext():
-            run = _library_call(trial, planned)
+            run = library_call(problem, trial.inputs, planned)
             stored = expected.transpose(problem.result.order).reshape(-1)
             _require(compare(run(), peer.as_array(problem, problem.result, stored), trial.tolerance))
             runs = {name: run} | ({"peer": peer_run} if peer_run else {})
-            times |= _medians({side: functools.partial(_host_ms, call) for side, call in runs.items()}, _CPU_ROUNDS)
+            times |= medians({side: functools.partial(host_ms, call) for side, call in runs.items()}, _CPU_ROUNDS)
     return times
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 
 import click
@@ -16,7 +17,7 @@ import pyopencl.array
 import pyopencl.tools
 
 import faltung
-from faltung import finder
+from faltung import finder, perfdb
 from faltung.driver.commands import parse
 from faltung.problem import Problem
 from faltung.runtime import get_device
@@ -119,6 +120,18 @@ def first_call() -> None:
             float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=environment)) for _ in range(6)
         )
     click.echo(f"first call: {cold:.2f} s cold, {statistics.median(warm):.2f} s warm")
+
+
+@main.command()
+def lookup() -> None:
+    """Of a problem that has only neighbours, among 100,000 records. It fills the database with them."""
+    key = perfdb.problem_key(_problem("conv -c 7 -H 9 -F 1")).replace("-c 7 -H 9", "-c {} -H {}")
+    info = get_device().info
+    entries = (perfdb.Entry("naive", 1, {}, pinned=False, tuned=False, time_ms=1.0, workspace_bytes=0),)
+    keys = (key.format(channels, height) for channels in range(1, 1001) for height in range(10, 210, 2))
+    perfdb.user_database().store(*(perfdb.Record(info.name, info.driver, k, True, entries) for k in keys))
+    times = timeit.repeat(lambda: list(perfdb.look_up(info, key.format(500, 101))), number=1, repeat=_CALLS)
+    click.echo(f"lookup: {1e3 * statistics.median(times):.2f} ms")
 
 
 @main.command()
