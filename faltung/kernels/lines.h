@@ -71,7 +71,7 @@ typedef struct { index_t start, step, lane_step; int count, lanes; } Line;
     INLINE void name##_row(local term_t *to, int pitch, global const STORED(type) *tensor, index_t end, Line line, int before, int after) { \
         for (int i = 0; i < before * pitch; i += LANES) VSTORE(LANES, (terms_t)0, to + i);               \
         to += before * pitch;                                                                            \
-        if (line.lane_step == 1 && line.step == pitch) {                                                 \
+        if ((line.lane_step == 1 || line.lanes == 1) && line.step == pitch) {                            \
             for (int i = 0, count = (line.count - 1) * pitch + line.lanes; i < count && line.count; i += LANES) \
                 VSTORE(LANES, name##_vector(tensor, end, line.start + i, 1, count - i), to + i);         \
         } else if (line.lane_step == 1) {                                                                \

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, even_size
 from faltung.plans import PACKED, DeviceInfo, Launch
-from faltung.problem import INT8, Problem, Tensor
+from faltung.problem import FORWARD, INT8, Problem, Tensor
 from faltung.problem.tensor import CHANNEL, GROUP, HEIGHT, WIDTH
 from faltung.solvers import rows
 from faltung.solvers.cost import clocks_ms, launch_ms, overlapped_ms, traffic_ms
@@ -83,11 +83,12 @@ class Tile:
         tiles = ceil_div(self.h * self.w // config.run, config.slots) * self.k / (config.vectors * lanes)
         sums = config.slots * config.run * config.vectors
         term = max(sums, 8.5, config.slots * config.run + config.vectors + 2) / 2 + 0.3
-        multiplying = tiles * (taps * (channels * term + 4) + passes * product.phases[2] * (sums + 15))
+        is_one_line = self.pitch == image.shape[CHANNEL] == image.strides[WIDTH] < lanes  # a row is copied as it lies
+        loops = taps / wide if is_one_line and problem.direction is FORWARD and problem.dilation[2] == 1 else taps
+        multiplying = tiles * (taps * channels * term + 4 * loops + passes * product.phases[2] * (sums + 15))
         strided = 6 * lanes / min(self.pitch, self.k) * (problem.groups > 1)  # short runs defeat the cache's guesses
-        staging = (
-            passes * self.patch_pixels * ceil_div(self.pitch, lanes) * (2.5 + strided if image.channels_last else 8)
-        )
+        per_pixel = ceil_div(self.pitch, lanes) * (2.5 + strided if image.channels_last else 8)
+        staging = passes * self.patch_pixels * (2.5 * self.pitch / lanes if is_one_line else per_pixel)
         storing = self.h * self.w * product.phases[2] * self.k / lanes * (2 + strided if result.channels_last else 9)
         weights = taps * channels * self.k / lanes * (5 if self.stages_strips else 2)
         clocks = multiplying + staging + storing * (0.5 if self.stores_directly else 1) + weights + 2000
