@@ -50,7 +50,8 @@ def call(problem: Problem, inputs: Mapping[str, Array], where: str, prepacked: b
     per_axis = (problem.stride, problem.padding, problem.dilation, problem.output_padding)
     stride, padding, dilation, extra = (values[3 - problem.rank :] for values in per_axis)
     options = (stride, padding, dilation, problem.transposed, extra, problem.groups)
-    if prepacked and problem.direction is FORWARD and not problem.transposed and problem.rank == 2:
+    can_pack = problem.rank == 2 and w.dtype == torch.float32  # in 16 bits, only some CPUs can
+    if prepacked and can_pack and problem.direction is FORWARD and not problem.transposed:
         geometry = (padding, stride, dilation, problem.groups)
         packed = torch.ops.mkldnn._reorder_convolution_weight(w, *geometry, x.shape)
         return lambda: torch.ops.mkldnn._convolution_pointwise(x, packed, None, *geometry, "none", [], "")

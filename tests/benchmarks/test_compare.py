@@ -25,6 +25,13 @@ def test_the_headline_leaves_int8_out():
     assert [row["tuned"] for row in compare.summarise(rows)] == pytest.approx([2, 8, 100, 4])
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("word", ["conv", "convfp16", "convbfp16"])
+def test_a_planned_layer_has_a_peer_in_every_type(word, device):
+    layer = problem(f"{word} -n 1 -c 8 -H 6 -W 6 -k 8 -F 1")
+    assert contest.contest(layer, device, ["untuned"], None, with_peer=True, planned=True)["peer_ms"] > 0
+
+
 def test_a_run_writes_json_and_resumes(tmp_path):
     (tmp_path / "tiny.txt").write_text("MIOpenDriver conv -n 2 -c 8 -H 10 -W 10 -k 8 -y 2 -x 2 -F 1\n")
     arguments = f"{tmp_path}/tiny.txt --seconds 0 --state {tmp_path}/state --json {tmp_path}/out.json".split()
