@@ -34,11 +34,14 @@ def floor_ms(problem: Problem) -> float:
 
 
 @contextlib.contextmanager
-def without_records() -> Iterator[None]:
-    with mock.patch.dict(os.environ, FALTUNG_DEBUG_DISABLE_FIND_DB="1"):
+def with_settings(**variables: str) -> Iterator[None]:
+    with mock.patch.dict(os.environ, variables):
         settings.reload()
         yield
     settings.reload()
+
+
+without_records = functools.partial(with_settings, FALTUNG_DEBUG_DISABLE_FIND_DB="1")
 
 
 def _require(*verdicts: Verdict) -> None:
@@ -47,7 +50,7 @@ def _require(*verdicts: Verdict) -> None:
             raise faltung.FaltungError(f"A result is wrong: {verdict}")
 
 
-def medians(timers: dict[str, Timer], count: int) -> dict[str, float]:
+def _medians(timers: dict[str, Timer], count: int) -> dict[str, float]:
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(count)]
     return {f"{name}_ms": statistics.median(times[name] for times in rounds) for name in timers}
 
@@ -71,7 +74,7 @@ def on_gpu(trial: Trial, choices: dict[str, Choice], with_peer: bool) -> dict[st
         timers[name] = functools.partial(time_ms, device, functools.partial(run, executable), count)
     if with_peer:
         timers["peer"] = peer.graph_timer([peer.call(problem, trial.inputs, "cuda") for _ in range(_SETS)], count)
-    return medians(timers, _GPU_ROUNDS) | {"floor_ms": floor_ms(problem)}
+    return _medians(timers, _GPU_ROUNDS) | {"floor_ms": floor_ms(problem)}
 
 
 def library_call(problem: Problem, inputs: Mapping[str, Array], planned: bool) -> Callable[..., Any]:
@@ -93,7 +96,7 @@ def library_call(problem: Problem, inputs: Mapping[str, Array], planned: bool) -
     return functools.partial(forward, a, b, **options)
 
 
-def host_ms(run: Callable[[], object]) -> float:
+def _host_ms(run: Callable[[], object]) -> float:
     time.sleep(_PAUSE_SECONDS)
     run()
     times: list[float] = []
@@ -102,6 +105,11 @@ def host_ms(run: Callable[[], object]) -> float:
         run()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times)
+
+
+def host_times(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Of calls that take turns."""
+    return _medians({name: functools.partial(_host_ms, run) for name, run in runs.items()}, _CPU_ROUNDS)
 
 
 def on_cpu(trial: Trial, names: list[str], with_peer: bool, planned: bool) -> dict[str, Any]:
@@ -113,8 +121,7 @@ def on_cpu(trial: Trial, names: list[str], with_peer: bool, planned: bool) -> di
             run = library_call(problem, trial.inputs, planned)
             stored = expected.transpose(problem.result.order).reshape(-1)
             _require(compare(run(), peer.as_array(problem, problem.result, stored), trial.tolerance))
-            runs = {name: run} | ({"peer": peer_run} if peer_run else {})
-            times |= medians({side: functools.partial(host_ms, call) for side, call in runs.items()}, _CPU_ROUNDS)
+            times |= host_times({name: run} | ({"peer": peer_run} if peer_run else {}))
     return times
 
 

@@ -124,14 +124,18 @@ def first_call() -> None:
 
 @main.command()
 def lookup() -> None:
-    """Of a problem that has only neighbours, among 100,000 records. It fills the database with them."""
+    """Of a problem that has only neighbours, among 100,000 records."""
+    from benchmarks import contest
+
     key = perfdb.problem_key(_problem("conv -c 7 -H 9 -F 1")).replace("-c 7 -H 9", "-c {} -H {}")
     info = get_device().info
     entries = (perfdb.Entry("naive", 1, {}, pinned=False, tuned=False, time_ms=1.0, workspace_bytes=0),)
     keys = (key.format(channels, height) for channels in range(1, 1001) for height in range(10, 210, 2))
-    perfdb.user_database().store(*(perfdb.Record(info.name, info.driver, k, True, entries) for k in keys))
-    times = timeit.repeat(lambda: list(perfdb.look_up(info, key.format(500, 101))), number=1, repeat=_CALLS)
-    click.echo(f"lookup: {1e3 * statistics.median(times):.2f} ms")
+    with tempfile.TemporaryDirectory() as folder, contest.with_settings(FALTUNG_USER_DB_PATH=folder):
+        perfdb.user_database().store(*(perfdb.Record(info.name, info.driver, k, True, entries) for k in keys))
+        times = timeit.repeat(lambda: list(perfdb.look_up(info, key.format(500, 101))), number=1, repeat=_CALLS)
+        count = len(perfdb.all_records())
+    click.echo(f"lookup among {count:,}: {1e3 * statistics.median(times):.2f} ms")
 
 
 @main.command()

@@ -23,7 +23,7 @@ from faltung.reference.data import sample_inputs
 from faltung.runtime import Executable, get_device
 
 Run = Callable[..., object]
-_ROUNDS, _MOST_BYTES = 5, 2**31
+_MOST_BYTES = 2**31
 _every = click.option("--every", default=1, help="Take only every so many problems.")
 
 
@@ -38,9 +38,8 @@ def _call(problem: Problem) -> Run:
 def _report(title: str, pairs: Iterable[tuple[str, Run, Run]]) -> None:
     """The first run's time over the second's."""
     ratios = []
-    for name, *runs in pairs:
-        times = contest.medians({str(i): functools.partial(contest.host_ms, r) for i, r in enumerate(runs)}, _ROUNDS)
-        first, second = times.values()
+    for name, run, other in pairs:
+        first, second = contest.host_times({"first": run, "second": other}).values()
         ratios.append(first / second)
         click.echo(f"{name:58} {first:9.3f} ms beside {second:9.3f}: {ratios[-1]:.2f}")
     click.echo(f"{title}: {statistics.geometric_mean(ratios):.2f} times the time, and at worst {max(ratios):.2f}\n")
@@ -49,6 +48,7 @@ def _report(title: str, pairs: Iterable[tuple[str, Run, Run]]) -> None:
 @click.group(chain=True)
 def main() -> None:
     """Name any of the commands. All time whole, untuned calls."""
+    click.get_current_context().with_resource(contest.without_records())
 
 
 @main.command()
@@ -83,7 +83,7 @@ def _excess_mib(command: str) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = _status_mib("VmRSS")
     run()
-    stated = problem.result.size * problem.result.dtype.itemsize + plan.workspace_bytes
+    stated = problem.result.nbytes + plan.workspace_bytes
     return _status_mib("VmHWM") - before - stated / 2**20
 
 
