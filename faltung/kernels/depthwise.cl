@@ -23,13 +23,21 @@ typedef VECTOR(STORED(OPERAND_TYPE), LANES) run_t;
     UNROLL for (int i_ = 0; i_ < (count); i_++) {                                                        \
         global const operand_t *at = (row) + ((first) + i_) * (stride);                                  \
         name##_bits[i_] = 0;                                                                             \
-        if (within((first) + i_, width)) name##_bits[i_] = LOADS_ALIGNED ? LOAD_ALIGNED(OPERAND_TYPE, LANES, at) : VLOAD(LANES, at); \
+        if (is_inner || within((first) + i_, width)) name##_bits[i_] = LOADS_ALIGNED ? LOAD_ALIGNED(OPERAND_TYPE, LANES, at) : VLOAD(LANES, at); \
     }                                                                                                    \
     UNROLL for (int i_ = 0; i_ < (count); i_++) name[i_] = WIDEN(OPERAND_TYPE, sum_t, LANES, name##_bits[i_])
 
 // The columns for the pixels from q on, and the taps from `first_tap` on.
 #define LOAD_COLUMNS(name, row, q, first_tap, width) \
     LOAD_ROW(name, COLUMNS, row, IMAGE_STRIDE_5, (q) * STEP_W + CORNER_W + (first_tap) / SKIP_W * TAP_STEP(W), width)
+
+// A CPU has a second copy of a tile's code, with no tests, for where the pixels from q on are far from a row's ends.
+#if LOADS_ALIGNED || S > TAP_BLOCK
+#define INNER_OR_NOT(q) const bool is_inner = false;
+#else
+#define IS_INNER(q) (q * STEP_W + CORNER_W >= 0 && q * STEP_W + CORNER_W + COLUMNS <= W && q + ITEM_W + (PHASES_W > 1) <= Q)
+#define INNER_OR_NOT(q) EACH(is_inner, 2) if (is_inner == IS_INNER(q))
+#endif
 
 #define EACH_TAP(s, first_tap) \
     UNROLL for (int s = 0; s < TAP_BLOCK; s++) if (S % TAP_BLOCK == 0 || first_tap + s < S)
@@ -46,7 +54,7 @@ INLINE sums_t load_weights(global const STORED(WEIGHTS_TYPE) *first, const Sizes
 }
 
 INLINE void compute_tile(global const operand_t *image, global const STORED(WEIGHTS_TYPE) *weights, index_t g, index_t n,
-                         int d, int h, int q, EPILOGUE_PARAMETERS) {
+                         int d, int h, int q, bool is_inner, EPILOGUE_PARAMETERS) {
     const Window deep = WINDOW(D, T, d % PHASES_D), high = WINDOW(H, R, h % PHASES_H);
     sums_t sums[ITEM_W * PHASES_W];
     UNROLL for (int i = 0; i < ITEM_W * PHASES_W; i++) sums[i] = 0;
@@ -74,8 +82,8 @@ INLINE void compute_tile(global const operand_t *image, global const STORED(WEIG
     EACH(i, ITEM_W * PHASES_W) PREFETCH(out + POSITION(OUT, g, n, 0, d, h + 1, q * PHASES_W + i));
 #endif
     const Channels channels = channels_at(EPILOGUE_ARGUMENTS, site_at(sizes, g, 0, 0, 0, 0, 0), NEXT_CHANNEL, LANES);
-    STORE_LOOP for (int i = 0; i < ITEM_W * PHASES_W; i++)
-        if (q * PHASES_W + i < RESULT_W)
+    UNROLL for (int i = 0; i < ITEM_W * PHASES_W; i++)
+        if (is_inner || q * PHASES_W + i < RESULT_W)
             store_with(EPILOGUE_ARGUMENTS, channels, site_at(sizes, g, n, 0, d, h, q * PHASES_W + i), NEXT_CHANNEL, LANES, sums[i]);
 }
 
@@ -87,9 +95,10 @@ KERNEL depthwise(global const operand_t *restrict image, global const STORED(WEI
     const index_t first_g = (digit(&rest, CHANNEL_BLOCKS) * ACROSS + member) * VECTORS * LANES;
     const int d = digit(&rest, RESULT_D);
     if (rest >= N) return;
-    for (int q = first_q; q < first_q + SEGMENT && q < Q; q += ITEM_W)
-        for (index_t g = first_g; g < first_g + VECTORS * LANES && g < G; g += LANES)
-            compute_tile(image, weights, min(g, G - LANES), rest, d, h, q, EPILOGUE_ARGUMENTS);
+    for (int q = first_q; q < first_q + SEGMENT && q < Q; q += ITEM_W) {
+        INNER_OR_NOT(q) for (index_t g = first_g; g < first_g + VECTORS * LANES && g < G; g += LANES)
+            compute_tile(image, weights, min(g, G - LANES), rest, d, h, q, is_inner, EPILOGUE_ARGUMENTS);
+    }
 }
 
 #else
@@ -109,13 +118,15 @@ KERNEL depthwise(global const operand_t *restrict image, global const operand_t 
     EACH(r, ROW_BLOCK) EACH(s, TAP_BLOCK) sums[r][s] = 0;
     for (index_t tile = 0; tile < SPLIT_TILES && n < N; tile++) {
         const int d = o * STEP_D - PAD_D + t * DILATION_D, first_h = p * STEP_H - PAD_H + first_r * DILATION_H;
-        LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
-        EACH(r, ROW_BLOCK) {
-            const int h = first_h + r * DILATION_H;
-            if (!within(d, D) || !within(h, H)) continue;
-            LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, W);
-            EACH(i, ITEM_W) EACH(s, TAP_BLOCK)
-                sums[r][s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], gradients[i], sums[r][s]);
+        INNER_OR_NOT(q) {
+            LOAD_ROW(gradients, ITEM_W, features + POSITION(FEATURES, g, n, 0, o, p, 0), FEATURES_STRIDE_5, q, Q);
+            EACH(r, ROW_BLOCK) {
+                const int h = first_h + r * DILATION_H;
+                if (!within(d, D) || !within(h, H)) continue;
+                LOAD_COLUMNS(columns, image + POSITION(IMAGE, g, n, 0, d, h, 0), q, first_tap, W);
+                EACH(i, ITEM_W) EACH(s, TAP_BLOCK)
+                    sums[r][s] = MULTIPLY_ADD(columns[i * STEP_W + REACH_OF(W, s)], gradients[i], sums[r][s]);
+            }
         }
         if (++p == P) p = 0, q += ITEM_W;
         if (q >= Q) q = 0, o++;

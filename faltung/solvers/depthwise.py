@@ -1,7 +1,6 @@
 """Depthwise convolution with the channels last."""
 
 import math
-from typing import Any
 
 from faltung.kernels.macros import ceil_div, launch, register_limit, round_up
 from faltung.plans import DeviceInfo, Launch, Plan
@@ -85,7 +84,7 @@ def _prefetched_bytes(device: DeviceInfo) -> int:
 
 
 def _launch(
-    problem: Problem, device: DeviceInfo, config: Config, other: dict[str, Tensor], items: int, **macros: dict[str, Any]
+    problem: Problem, device: DeviceInfo, config: Config, other: dict[str, Tensor], items: int, **macros: dict[str, int]
 ) -> Launch:
     product, group_size = product_of(problem), 1 if device.is_cpu else min(_GROUP_SIZE, device.max_group_size)
     defines, sizes = rows.macros(product, device)
@@ -124,7 +123,7 @@ def _image_launches(problem: Problem, device: DeviceInfo, config: Config, worksp
     segment = min(round_up(width, config.item_w), 16 * config.item_w) if device.is_cpu else config.item_w
     across, each = (1, vectors) if device.is_cpu else (vectors, 1)
     items = across * blocks * ceil_div(width, segment) * problem.batch * math.prod(problem.result.spatial[:2])
-    defines, sizes = dict(VECTORS=each, STORE_LOOP="UNROLL"), dict(ACROSS=across)
+    defines, sizes = dict(VECTORS=each), dict(ACROSS=across)
     (sizes if device.is_cpu else defines)["SEGMENT"] = segment
     return [*launches, _launch(problem, device, config, {"WEIGHTS": weights}, items, defines=defines, sizes=sizes)]
 
