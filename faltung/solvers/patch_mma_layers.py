@@ -2,13 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from faltung.kernels.macros import ceil_div, round_up
 from faltung.problem import BACKWARD_WEIGHTS, Problem, Tensor
-from faltung.problem.tensor import CHANNEL, DEPTH, HEIGHT, ITEM
+from faltung.problem.tensor import CHANNEL, DEPTH, HEIGHT, ITEM, WIDTH
 from faltung.solvers.groups import can_merge_groups, with_merged_groups
-from faltung.solvers.product import FEATURES, IMAGE, Product, product_of
+from faltung.solvers.product import FEATURES, IMAGE, Product, can_join, flattened, product_of, with_pixels_viewed
 
 _MERGED_WIDTH = 16  # channels, which fill a fragment, and a sector of the result
 
@@ -52,15 +52,15 @@ class Layer:
         return [len({i * step + s * gap for i in range(run) for s in range(self.slides)}) for run in range(9)]
 
 
+def _stacked(tensor: Tensor, axis: int) -> Tensor:
+    return flattened(tensor.swap(axis, WIDTH), (WIDTH, ITEM)).swap(axis, WIDTH)
+
+
 def _with_batch_as_pixels(problem: Problem) -> Problem:
-    """Tiles take in several images if those stand in for the height of a sequence, or the depth of a picture."""
+    """Tiles take in several images if those are stacked along a height or depth in which the filter does nothing."""
     for axis in HEIGHT, DEPTH:
-        i = axis - DEPTH
-        is_unused = all(tensor.shape[axis] == 1 for tensor in (problem.x, problem.w, problem.y))
-        if is_unused and (problem.stride[i], problem.padding[i]) == (1, 0):
-            swap = functools.partial(Tensor.swap, first=ITEM, second=axis)
-            epilogue = problem.epilogue if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.viewed(swap)
-            return replace(problem, x=swap(problem.x), y=swap(problem.y), epilogue=epilogue)
+        if can_join(problem, (axis, ITEM)):
+            return with_pixels_viewed(problem, functools.partial(_stacked, axis=axis))
     return problem
 
 

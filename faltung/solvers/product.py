@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, round_up
@@ -270,24 +271,27 @@ def flattened(tensor: Tensor, axes: tuple[int, ...] = (WIDTH, HEIGHT, DEPTH)) ->
     return replace(tensor, shape=(*shape[:WIDTH], length), strides=(*tensor.strides[:WIDTH], step))
 
 
+def can_join(problem: Problem, axes: tuple[int, ...]) -> bool:
+    """Whether the filter does nothing along these axes, fastest first, and the pixels keep one step over them."""
+    for axis in (axis for axis in axes if axis != ITEM):
+        is_idle = (problem.w.shape[axis], problem.stride[axis - DEPTH], problem.padding[axis - DEPTH]) == (1, 1, 0)
+        if not is_idle or problem.x.shape[axis] != problem.y.shape[axis]:
+            return False
+    fused = () if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.tensors.values()
+    return all(t.is_even(axes) for t in (problem.x, problem.y, *fused)) and problem.x.run(axes)[0] <= 2**30
+
+
+def with_pixels_viewed(problem: Problem, view: Callable[[Tensor], Tensor]) -> Problem:
+    epilogue = problem.epilogue if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.viewed(view)
+    return replace(problem, x=view(problem.x), y=view(problem.y), epilogue=epilogue)
+
+
 def as_one_row(problem: Problem, most_axes: int = 4) -> Problem:
     """With the axes along which the filter does nothing made part of the width, as far as the tensors allow."""
-    fused = () if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.tensors.values()
-    axes: tuple[int, ...] = ()
-    for axis in (WIDTH, HEIGHT, DEPTH, ITEM)[:most_axes]:
-        i, size = axis - DEPTH, problem.x.shape[axis]
-        is_idle = axis == ITEM or (problem.w.shape[axis], problem.stride[i], problem.padding[i]) == (1, 1, 0)
-        tensors = (problem.x, problem.y, *fused)
-        if not is_idle or size != problem.y.shape[axis] or not all(t.is_even((*axes, axis)) for t in tensors):
-            break
-        if problem.x.run(axes)[0] * size > 2**30:
-            break
-        axes += (axis,)
-    if len(axes) < 2:
-        return problem
-    flat = functools.partial(flattened, axes=axes)
-    epilogue = problem.epilogue if problem.direction is BACKWARD_WEIGHTS else problem.epilogue.viewed(flat)
-    return replace(problem, x=flat(problem.x), y=flat(problem.y), epilogue=epilogue)
+    for count in range(most_axes, 1, -1):
+        if can_join(problem, axes := (WIDTH, HEIGHT, DEPTH, ITEM)[:count]):
+            return with_pixels_viewed(problem, functools.partial(flattened, axes=axes))
+    return problem
 
 
 @functools.lru_cache(maxsize=64)
