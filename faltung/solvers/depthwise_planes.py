@@ -144,11 +144,8 @@ class DepthwisePlanes(Solver):
             (product.tensors[n].shape[HEIGHT] for n in (IMAGE, FEATURES)),
         )
         loads = image * ceil_div(wide, product.skips[2]) + features
-        clocks = (
-            tile.group_size
-            / 32
-            * max(1.5 * loads, (features * high * wide / math.prod(product.phases) + 2 * loads + 60) / 3)
-        )
+        products = features * high * wide / math.prod(product.phases)
+        clocks = tile.group_size / 32 * max(1.5 * loads, (1.4 * products + 2 * loads + 60) / 3)
         groups = ceil_div(tile.blocks * tile.walkers, device.compute_units)
         rounds = ceil_div(problem.batch, tile.walkers) + 1
         working = clocks_ms(rounds * max(groups * clocks, ceil_div(groups, tile.resident) * _LATENCY), device)
