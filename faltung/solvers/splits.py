@@ -15,6 +15,7 @@ from faltung.solvers.workspace import Workspace
 
 LONGEST_SERIAL_SUM = 2**14  # in float32, for an error well within the limits
 LONGEST_TENSOR_SUM = 2**14  # on tensor cores, which truncate, for a 16-bit result
+_SHARERS = (64, 32, 8)  # work-items that may share a sum
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def add_splits(problem: Problem, device: DeviceInfo, partials: Tensor, splits: i
     order = (partials if splits > 1 else problem.result).order
     lanes = device.vector_width if device.is_cpu else 4 if partials.is_aligned(order[-1:], 4) else 1
     idle = 0 if device.is_cpu else 1024 * lanes * device.compute_units // partials.size
-    sharers = next((count for count in (64, 8) if count <= min(idle, splits // 2, device.max_group_size)), 1)
+    sharers = next((count for count in _SHARERS if count <= min(idle, splits // 2, device.max_group_size)), 1)
     aligned = {"SOURCE_ALIGNED": partials, "OUT_ALIGNED": problem.result}
     return walking_launch(
         "add_splits.cl",
