@@ -12,6 +12,14 @@
 #define FILTER_PITCH ((IMAGE_CHANNELS * R * TAPS_PITCH / 4 | 1) * 4)  // odd in vectors, which spreads the banks
 #define SUMS (ITEM_K * PHASES_W)
 
+// PoCL 3.1 miscompiles a loop with barriers if a branch can skip them, or if it does not end in one. So there a
+// work-group idles through the rounds that have no terms.
+#if defined POCL_DEVICE_ADDRESS_BITS && GROUP_SIZE > 1
+#define IDLES 1
+#else
+#define IDLES 0
+#endif
+
 typedef struct { uint g, k, h, w; } Item;
 
 // Neighbours follow the result's fastest axis. Pairs of rows come first, since they lie in different banks.
@@ -93,14 +101,16 @@ KERNEL direct(global const operand_t *restrict image, global const operand_t *re
     pixels_t totals[TURNS][SUMS];
     for (int turn = 0; turn < TURNS; turn++) UNROLL for (int i = 0; i < SUMS; i++) totals[turn][i] = 0;
     const Window deep = WINDOW(D, T, d % PHASES_D);
-    ROLLED for (int t = 0; t < deep.taps; t++) {
+    ROLLED for (int t = 0; t < (IDLES ? T : deep.taps); t++) {
         at.d = d / PHASES_D * STEP_D + deep.shift + t * TAP_STEP(D);
-        ROLLED for (at.c = 0; at.c < (within(at.d, D) ? C : 0); at.c += IMAGE_CHANNELS) {
+        const bool works = !IDLES || (t < deep.taps && within(at.d, D));
+        ROLLED for (at.c = 0; at.c < (IDLES || within(at.d, D) ? C : 0); at.c += IMAGE_CHANNELS) {
             SYNCHRONISE();
-            stage(patch, SHAPE(IMAGE), SOURCE(IMAGE, image, at, C, H, W), at);
-            stage_weights(filters, weights, at, first_k, deep.first_tap + t * SKIP_D, sizes);
+            if (works) stage(patch, SHAPE(IMAGE), SOURCE(IMAGE, image, at, C, H, W), at);
+            if (works) stage_weights(filters, weights, at, first_k, deep.first_tap + t * SKIP_D, sizes);
             SYNCHRONISE();
-            EACH_TURN(turn, number) accumulate(totals[turn], item_at(number), patch, filters, min(C - at.c, (index_t)IMAGE_CHANNELS));
+            if (works) EACH_TURN(turn, number) accumulate(totals[turn], item_at(number), patch, filters, min(C - at.c, (index_t)IMAGE_CHANNELS));
+            if (IDLES) SYNCHRONISE();
         }
     }
     EACH_TURN(turn, number) {
