@@ -4,12 +4,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import loky
 import pytest
 
 from faltung import settings, solvers
 from faltung.problem import DTYPES
 from faltung.runtime import get_device
 
+MOST_CONTEXTS = 48
 KEPT_VARIABLES = ("FALTUNG_DEVICE", "FALTUNG_CUSTOM_CACHE_DIR")
 
 
@@ -43,6 +45,8 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("FALTUNG_", "MIOPEN_"))]:
         if name not in KEPT_VARIABLES:
             del os.environ[name]
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # each compiling process holds a GPU context
+        os.environ["FALTUNG_COMPILE_PARALLEL_LEVEL"] = str(min(loky.cpu_count(), max(MOST_CONTEXTS // workers, 2)))
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)
     os.environ["FALTUNG_HOME"] = home.name

@@ -12,7 +12,7 @@ import pyopencl as cl
 from faltung import settings
 from faltung.errors import DeviceError, DTypeError
 from faltung.runtime.dependencies import give_pocl_a_cache
-from faltung.runtime.device import Device, refuse_after_fork
+from faltung.runtime.device import Device, driver_call, refuse_after_fork
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,10 @@ def no_device_message() -> str:
 
 @functools.cache
 def _open(index: int) -> Device:
-    context = cl.Context([opencl_devices()[index]])  # named, since a queue does not keep it alive on Intel's runtime
-    return Device(cl.CommandQueue(context))
+    handle = opencl_devices()[index]
+    with driver_call(f"opening {handle.name.strip()}"):
+        context = cl.Context([handle])  # named, since a queue does not keep it alive on Intel's runtime
+        return Device(cl.CommandQueue(context))
 
 
 @functools.cache

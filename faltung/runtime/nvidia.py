@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from faltung.errors import DeviceError
+from faltung.errors import DeviceError, OutOfMemoryError
 from faltung.plans import TensorMap, TensorMaps
 from faltung.problem.dtypes import Array
 from faltung.runtime import cache
@@ -22,6 +22,7 @@ _NO_INTERLEAVE, _FILL_WITH_ZEROS = 0, 0
 # By the bytes of a line: CUtensorMapInterleave, Swizzle, L2promotion and FloatOOBfill.
 _MANNERS = {64: (_NO_INTERLEAVE, 2, 2, _FILL_WITH_ZEROS), 128: (_NO_INTERLEAVE, 3, 2, _FILL_WITH_ZEROS)}
 _PLACEHOLDER_ADDRESS = 1 << 32
+OUT_OF_MEMORY = 2  # CUresult
 # The encoder takes 0.2 s to start and no time after that, so only a process's first results are kept on disk.
 _CACHED_ENCODINGS, _encodings = 16, itertools.count()
 
@@ -46,6 +47,8 @@ def for_hopper(ptx: bytes) -> bytes:
 
 
 def _check(status: int, call: str) -> None:
+    if status == OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"NVIDIA's driver ran out of memory in {call}.")
     if status:
         raise DeviceError(f"NVIDIA's driver returned error {status} from {call}.")
 

@@ -31,8 +31,9 @@ def _identity(device: cl.Device) -> tuple[str, str]:
 
 
 def _compile(identity: tuple[str, str], text: str) -> bytes | None:
-    context = _worker_context(identity)
-    with contextlib.suppress(BuildError):  # the caller meets the error, with its log, when it loads the plan
+    """None leaves the program to the caller, who meets its error, or has a context where no further one fits."""
+    with contextlib.suppress(BuildError, cl.Error):
+        context = _worker_context(identity)
         return programs.compile_text(context, context.devices[0], text)[1]
     return None
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from faltung import kernels
-from faltung.errors import DeviceError
+from faltung.errors import DeviceError, OutOfMemoryError
 from faltung.kernels.macros import wgmma_operands
 from faltung.plans import Launch, Plan, TensorMap, TensorMaps
 from faltung.problem import BFLOAT16, FLOAT16, FLOAT32
@@ -50,6 +50,8 @@ def run_probes(device: Device) -> dict[str, str | None]:
             continue
         try:
             outcomes[name] = None if probe(device) else "its probe gave a wrong answer"
+        except OutOfMemoryError:  # memory may come free, so this must not turn a path off for good
+            raise
         except DeviceError as error:
             outcomes[name] = str(error)
     return outcomes

@@ -7,15 +7,19 @@ import sys
 import time
 from concurrent import futures
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from support import STYLES, problem, python
 
 import faltung
 from faltung import finder, kernels
-from faltung.runtime import programs
+from faltung.runtime import discovery, nvidia, parallel, probes, programs
+from faltung.solvers import solver_named
 
+NAIVE = solver_named("ConvDirectNaiveConvFwd")
 CONVOLVE = "import faltung, numpy as np; print(faltung.conv(np.ones((2, 5), 'f4'), np.ones((1, 2, 3), 'f4')).sum())"
 
 
@@ -46,6 +50,33 @@ def test_a_device_that_runs_out_of_memory_says_so_and_goes_on(device, monkeypatc
         with pytest.raises(faltung.OutOfMemoryError, match="at most 1,048,576"):
             device.allocate(2**21)
     assert faltung.conv(np.ones((2, 5), "f4"), np.ones((1, 2, 3), "f4")).sum() == 18
+
+
+def _out_of_memory(*arguments):
+    raise cl.RuntimeError(cl._cl._ErrorRecord("", cl.status_code.OUT_OF_HOST_MEMORY, "Context"))
+
+
+def test_a_device_too_full_to_open_says_so(monkeypatch):
+    monkeypatch.setattr(cl, "Context", _out_of_memory)
+    with pytest.raises(faltung.OutOfMemoryError, match=r"opening .*OUT_OF_HOST_MEMORY"):
+        discovery._open.__wrapped__(0)
+
+
+def test_solvers_are_not_blamed_when_no_worker_fits_the_device(device, monkeypatch, set_variables, tmp_path):
+    set_variables(FALTUNG_CUSTOM_CACHE_DIR=tmp_path)
+    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(parallel, "_worker_context", _out_of_memory)
+    with futures.ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(parallel, "worker_pool", lambda: pool)
+        ranking = finder.find(problem("conv -n 1 -c 3 -H 5 -W 5 -k 2"), device, finder.Request(solver=NAIVE))
+    assert (ranking.failures, ranking.best.solver) == ({}, NAIVE)
+
+
+def test_a_full_gpu_does_not_turn_a_vendor_path_off(monkeypatch):
+    monkeypatch.setattr(probes, "_gives", lambda *arguments, **defines: nvidia._check(2, "cuDevicePrimaryCtxRetain"))
+    hopper = SimpleNamespace(is_nvidia=True, handle=SimpleNamespace(compute_capability_major_nv=9))
+    with pytest.raises(faltung.OutOfMemoryError, match="ran out of memory"):
+        probes.run_probes(hopper)
 
 
 LEVEL = """
