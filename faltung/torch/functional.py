@@ -41,22 +41,24 @@ def _geometry(
     return Geometry(steps, before, after, gaps, extra is not None, output_padding, groups)
 
 
-def convolve(rank: int, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    """The options are those of `_geometry`. It is transposed if there is an output padding."""
-    axes, kind = x.dim() - rank, "cuda" if x.is_cuda else "cpu"
-    if w.dim() != rank + 2 or axes not in (1, 2):
+def convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    """The options are the rank, then those of `_geometry`. It is transposed if there is an output padding."""
+    if (y := eager.repeat(x, w, bias, options)) is not None:
+        return y
+    rank, kind = options[0], "cuda" if x.is_cuda else "cpu"
+    if w.dim() != rank + 2 or x.dim() - rank not in (1, 2):
         raise ShapeError(f"A {rank}-D convolution cannot take input {tuple(x.shape)} and weight {tuple(w.shape)}.")
-    if axes == 1:
-        return convolve(rank, x[None], w, bias, *options)[0]
+    if x.dim() == rank + 1:
+        return convolve(x[None], w, bias, *options)[0]
     casts = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     if casts and x.dtype != (dtype := torch.get_autocast_dtype(kind)):
-        x = x.to(dtype)
-    y = eager.convolve(x, w, bias, casts, _geometry, *options) if eager.is_on() else None
-    if y is not None:
+        return convolve(x.to(dtype), w, bias, *options)
+    geometry = _geometry(w.shape[2:], *options[1:])
+    if (y := eager.convolve(x, w, bias, options, geometry, kind if casts else None)) is not None:
         return y
     if casts:
         w, bias = w.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    return operators.convolution(x, w, bias, *_geometry(w.shape[2:], *options))  # type: ignore[no-any-return]
+    return operators.convolution(x, w, bias, *geometry)  # type: ignore[no-any-return]
 
 
 def _plain(rank: int) -> Callable[..., torch.Tensor]:
@@ -70,7 +72,7 @@ def _plain(rank: int) -> Callable[..., torch.Tensor]:
         groups: int = 1,
     ) -> torch.Tensor:
         """As in torch.nn.functional."""
-        return convolve(rank, input, weight, bias, stride, padding, dilation, groups, None)
+        return convolve(input, weight, bias, rank, stride, padding, dilation, groups, None)
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
     return conv
@@ -89,7 +91,7 @@ def _transposed(rank: int) -> Callable[..., torch.Tensor]:
     ) -> torch.Tensor:
         """As in torch.nn.functional."""
         return convolve(
-            rank, input, weight, bias, stride, _per_axis("padding", padding, rank), dilation, groups, output_padding
+            input, weight, bias, rank, stride, _per_axis("padding", padding, rank), dilation, groups, output_padding
         )
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"

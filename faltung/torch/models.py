@@ -21,13 +21,19 @@ def _can_run(x: torch.Tensor) -> bool:
 
 
 class _Plain:
+    def forward(self: Any, input: torch.Tensor) -> Any:
+        own = self._parameters  # as attributes, they take a tenth of the call's time to find
+        if "weight" in own and "bias" in own:
+            return self._conv_forward(input, own["weight"], own["bias"])
+        return self._conv_forward(input, self.weight, self.bias)
+
     def _conv_forward(self: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         if not _can_run(input):
             return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        return convolve(weight.dim() - 2, input, weight, bias, self.stride, padding, self.dilation, self.groups, None)
+        return convolve(input, weight, bias, weight.dim() - 2, self.stride, padding, self.dilation, self.groups, None)
 
 
 class _Transposed:
@@ -36,7 +42,7 @@ class _Transposed:
             return super().forward(input, output_size)  # type: ignore[misc]
         rank, geometry = len(self.kernel_size), (self.stride, self.padding)
         extra = self._output_padding(input, output_size, *geometry, self.kernel_size, rank, self.dilation)
-        return convolve(rank, input, self.weight, self.bias, *geometry, self.dilation, self.groups, tuple(extra))
+        return convolve(input, self.weight, self.bias, rank, *geometry, self.dilation, self.groups, tuple(extra))
 
 
 class Conv1d(_Plain, nn.Conv1d): ...

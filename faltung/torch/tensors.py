@@ -34,6 +34,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _OPERANDS = {FORWARD: ("x", "w", "bias"), BACKWARD_DATA: ("y", "w"), BACKWARD_WEIGHTS: ("x", "y")}
 ALIGNMENT_BYTES = 16
 _C: Any = torch._C
+GUARDS: Any = _C._dynamo.guards
+_address = torch.Tensor.data_ptr
 
 Layout = tuple[Sequence[int], bool]
 """A shape, and whether the channels are last."""
@@ -84,7 +86,7 @@ def device_for(where: torch.device) -> Device:
 def _as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.detach().resolve_neg().numpy()
+    return tensor.numpy(force=True)
 
 
 class _CpuCall:
@@ -117,12 +119,13 @@ class _CudaCall:
         from faltung.runtime.cuda import StreamExecutable  # needs cuda-bindings, which CPU builds of PyTorch lack
 
         out, self._options = tensors["out"], options
+        excess = {name: t.data_ptr() % ALIGNMENT_BYTES for name, t in tensors.items()}
         views = {
-            name: View(DTYPES[t.dtype], tuple(t.shape), t.stride(), t.data_ptr() % ALIGNMENT_BYTES // t.element_size())
+            name: View(DTYPES[t.dtype], tuple(t.shape), t.stride(), excess[name] // t.element_size())
             for name, t in tensors.items()
         }
         self.problem, self.device = problems.BUILDERS[direction](views, options)[0], device_for(out.device)
-        names = [self.problem.result.buffer if name == "out" else name for name in tensors]
+        starts = {self.problem.result.buffer if name == "out" else name: -excess[name] for name in tensors}
         self._index, self._result = out.device.index, (tuple(out.shape), out.stride(), out.dtype)
 
         def upload(array: Array) -> torch.Tensor:
@@ -131,7 +134,7 @@ class _CudaCall:
         def build(plan: Plan) -> StreamExecutable:
             widened = plan.unrounded() if wanted == torch.float32 else None
             self._result = (*self._result[:2], torch.float32 if widened else out.dtype)
-            return StreamExecutable(self.device, self._index, widened or plan, names, upload)
+            return StreamExecutable(self.device, self._index, widened or plan, starts, upload)
 
         self._solution, self._executable = choose(self.problem, self.device, options, build)
 
@@ -142,9 +145,9 @@ class _CudaCall:
         try:
             if stream and _C._cuda_isCurrentStreamCapturing():
                 _captured.add(self)
-            out: torch.Tensor = _C._dynamo.guards._empty_strided_cuda(*self._result)
+            out: torch.Tensor = GUARDS._empty_strided_cuda(*self._result)
             scratch = nbytes and _C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
-            self._executable([*[t.data_ptr() & -ALIGNMENT_BYTES for t in given], out.data_ptr(), scratch], stream)
+            self._executable(stream, *map(_address, given), _address(out), scratch)
         finally:
             if scratch:
                 _C._cuda_cudaCachingAllocator_raw_delete(scratch)

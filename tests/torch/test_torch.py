@@ -7,6 +7,8 @@ from concurrent import futures
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import faltung.torch
 from faltung import FaltungError, perfdb, settings
@@ -138,6 +140,62 @@ def test_calls_of_other_threads_and_of_odd_tensors_are_right(where):
     assert faltung.torch.conv2d(x[:0], w).shape == (0, 6, 5, 7)
 
 
+def test_a_repeated_call_notices_all_that_has_changed(where):
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs or {})
+
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True  # which hides it from torch.compile's guards, as any mode is in a GPU's backward thread
+
+    def both(x, w):
+        results = []
+        for module in faltung.torch, F:
+            y = module.conv2d(x, w)
+            wanted = [tensor for tensor in (x, w) if tensor.requires_grad]
+            for dy in torch.ones_like(y), torch.ones_like(y[:1]).expand_as(y):
+                results.append((y, torch.autograd.grad(y, wanted, dy, retain_graph=True)))
+        torch.testing.assert_close(
+            results[:2], results[2:], atol=0.2 if torch.is_autocast_enabled(where) else 1e-4, rtol=0.01
+        )
+
+    x, w, seen = normal(where, 2, 4, 3, 3), normal(where, 2, 4, 3, 3), []
+    for pair in (x, w), (x.detach(), w), (x, w.detach()), (x, x), (x.mT, w), (normal(where, 73)[1:].view_as(x), w):
+        both(*pair)
+    for dtype in torch.bfloat16, torch.float16:
+        with torch.autocast(where, dtype):
+            both(x.bfloat16(), w)
+    with pytest.raises(FaltungError, match="one real floating-point type"):
+        faltung.torch.conv2d(x.bfloat16(), w)
+    with pytest.raises(FaltungError, match="1-D convolution"):
+        faltung.torch.conv1d(x, w)
+    y = faltung.torch.conv2d(x, w)
+    with Seen():
+        faltung.torch.conv2d(x, w)
+        y.backward(torch.ones_like(y))
+    assert {operators.convolution, *operators.GRADIENTS} <= set(seen)
+
+
+def test_inference_mode_gives_the_same_results_and_training_goes_on(where):
+    x, w, bias = normal(where, 2, 4, 5, 5), normal(where, 3, 4, 3, 3), normal(where, 3)
+    for autocast in False, True:
+        with torch.autocast(where, torch.bfloat16, enabled=autocast):
+            with torch.inference_mode():
+                inferred = [faltung.torch.conv2d(x, w, bias) for _ in range(2)]
+            trained = faltung.torch.conv2d(x, w, bias)
+        assert all(torch.equal(y, trained) and not y.requires_grad for y in inferred)
+        assert trained.grad_fn is not None
+
+
+def test_pruned_weights_are_used(where):
+    pair, x = _pair(where), torch.randn(4, 3, 12, 12, device=where)
+    for model in pair:
+        prune.l1_unstructured(model[0], "weight", 0.5)
+    torch.testing.assert_close(*(model(x) for model in pair))
+
+
 def test_pytorchs_threads_work_again_after_a_failed_call():
     with pytest.raises(ZeroDivisionError):
         with_threads_asleep(lambda: 1 / 0)
@@ -185,12 +243,13 @@ def test_mixed_types_are_named(where):
 
 
 @cuda
-@pytest.mark.parametrize("allowed", [False, True])
-def test_the_tf32_switch_is_followed(allowed, monkeypatch, caplog):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
-    with caplog.at_level("INFO", "faltung.commands"):
-        faltung.torch.conv2d(normal("cuda", 2, 64, 8, 8), normal("cuda", 64, 64, 1, 1))
-    assert ("-M 0" in caplog.text) == allowed
+def test_the_tf32_switch_is_followed(monkeypatch, caplog):
+    for allowed in False, True, False:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        caplog.clear()
+        with caplog.at_level("INFO", "faltung.commands"):
+            faltung.torch.conv2d(normal("cuda", 2, 64, 8, 8), normal("cuda", 64, 64, 1, 1))
+        assert ("-M 0" in caplog.text) == allowed
 
 
 @cuda
