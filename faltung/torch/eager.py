@@ -121,7 +121,7 @@ def repeat(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, options:
     if is_compiling():
         return None
     try:
-        layers = _layers.get((x.shape, w.shape, options), ())
+        layers = _layers.get((x.shape, w.shape, bias is None, options), ())
     except TypeError:  # an option is a list, or a size is a symbol
         return None
     tensors = (x, w) if bias is None else (x, w, bias)
@@ -141,6 +141,6 @@ def convolve(
     types = {x.dtype, *(t.dtype for t in tensors if not (autocast and t.dtype == torch.float32))}
     if len(types) > 1 or list in map(type, options) or not _are_plain(tensors):
         return None
-    key, layer = (x.shape, w.shape, options), _Layer(tensors, geometry, autocast)
+    key, layer = (x.shape, w.shape, bias is None, options), _Layer(tensors, geometry, autocast)
     remember(_layers, key, (layer, *_layers.get(key, ())[:_MOST_KINDS]))
     return _apply(x, w, bias, layer)  # type: ignore[no-any-return]

@@ -178,6 +178,14 @@ def test_a_repeated_call_notices_all_that_has_changed(where):
     assert {operators.convolution, *operators.GRADIENTS} <= set(seen)
 
 
+def test_layers_that_differ_only_in_their_bias_keep_their_own_calls(where):
+    x, w, bias = normal(where, 2, 4, 5, 5), normal(where, 3, 4, 3, 3), normal(where, 3)
+    for given in (x, w), (x, w, bias), (x, w), (x, w, bias.detach()), (x, w, bias):
+        wanted = [tensor for tensor in given if tensor.requires_grad]
+        results = (module.conv2d(*given) for module in (faltung.torch, F))
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), wanted)) for y in results), atol=1e-4, rtol=1e-4)
+
+
 def test_inference_mode_gives_the_same_results_and_training_goes_on(where):
     x, w, bias = normal(where, 2, 4, 5, 5), normal(where, 3, 4, 3, 3), normal(where, 3)
     for autocast in False, True:
