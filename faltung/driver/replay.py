@@ -23,7 +23,7 @@ from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 from faltung.problem.command import driver_command
 from faltung.runtime import Device, get_device
-from faltung.runtime.parallel import worker_pool
+from faltung.runtime.parallel import starting_workers, worker_pool
 from faltung.solvers import Solver
 
 Outcome = dict[str, Any]
@@ -90,7 +90,8 @@ def _replay(work: Work, journal: Journal, references: tuple[str, ...], dry_run: 
     commands, problems = [work[key][1] for key in waiting], [work[key][2] for key in waiting]
     if dry_run:
         spread = map if len(waiting) < _WORTH_PROCESSES else partial(worker_pool().map, chunksize=16)
-        outcomes = spread(partial(_outcome, partial(_planned, device.info)), commands, problems)
+        with starting_workers():
+            outcomes = spread(partial(_outcome, partial(_planned, device.info)), commands, problems)
     else:
         ready = finder.compiled_ahead(problems, device)
         outcomes = map(partial(_outcome, partial(_run, device, references)), commands, ready)

@@ -38,6 +38,7 @@ def tune(
     for line in (line for line in lines if line.error):
         click.echo(f"{line.place}: invalid: {line.error}", err=True)
     rows: list[dict[str, Any]] = []
+    sys.warnoptions.append("ignore:resource_tracker")  # loky's, about tidying up after a worker that was ended
     outcomes = farm.tune_all(problems, seconds, fresh, budget, scheduler)
     try:
         for outcome in tqdm(outcomes, total=len(problems), unit="problem", leave=False, disable=None):

@@ -6,7 +6,6 @@ Only this process writes the database. A worker that dies loses the one problem 
 import contextlib
 import functools
 import math
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
@@ -24,6 +23,7 @@ from faltung.finder.search import Guard
 from faltung.plans import DeviceInfo
 from faltung.problem import Problem
 from faltung.runtime import get_device, list_devices
+from faltung.runtime.parallel import starting_workers
 
 TUNED, KNOWN, UNSAVED, FAILED = "tuned", "tuned before", "not stored", "failed"
 _MAX_CRASHES = 8  # for one problem
@@ -69,11 +69,7 @@ class _LocalWorker:
 
     def __init__(self, index: int, folder: Path) -> None:
         self._index, self._diary, self._is_closed = index, folder / str(index), False
-        self._pool = self._start()
-
-    @staticmethod
-    def _start() -> Any:
-        return loky.ProcessPoolExecutor(1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
+        self._pool = loky.ProcessPoolExecutor(1)
 
     def __call__(self, task: _Task) -> tuple[perfdb.Record | None, str]:
         culprits: list[str] = []
@@ -81,13 +77,14 @@ class _LocalWorker:
             self._diary.write_text("")
             attempt = replace(task, culprits=tuple(culprits), diary=self._diary)
             try:
-                return self._pool.submit(_tune, attempt, self._index).result()  # type: ignore[no-any-return]
+                with starting_workers():
+                    return self._pool.submit(_tune, attempt, self._index).result()  # type: ignore[no-any-return]
             except (loky.BrokenProcessPool, DeviceError) as error:  # a fault spoils a GPU's whole context
                 if not self._diary.read_text() and isinstance(error, DeviceError):
                     raise
                 culprits.append(self._diary.read_text())
                 self._pool.shutdown(wait=False, kill_workers=True)
-                self._pool = self._start()
+                self._pool = loky.ProcessPoolExecutor(1)
         raise DeviceError(f"The process that was tuning it died {len(culprits)} times.")
 
     def __enter__(self) -> "_LocalWorker":

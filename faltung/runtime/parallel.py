@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import multiprocessing
+import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent import futures
+from multiprocessing import resource_tracker
 from typing import Any
 
 import pyopencl as cl
@@ -50,6 +52,17 @@ def worker_pool() -> Any:
     return loky.get_reusable_executor(max_workers=worker_count(), timeout=_IDLE_SECONDS)
 
 
+@contextlib.contextmanager
+def starting_workers() -> Iterator[None]:
+    """Processes that start in here never get Ctrl-C, so they print no traceback. Their parent ends them."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):  # not on Windows
+            resource_tracker.ensure_running()  # whose start, along with the first worker's, would unblock the signal
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) -> list[Plan]:
     """Compile the plans' programs side by side, in order, for at most this long.
 
@@ -69,10 +82,11 @@ def precompile(device: Device, plans: Iterable[Plan], seconds: float = 600.0) ->
 
 def _compile_all(device: Device, texts: list[str], deadline: float) -> list[str]:
     """Returns the texts whose worker died."""
-    pool = worker_pool()
-    jobs = {pool.submit(_compile, _identity(device.handle), text): text for text in texts}
-    crashed = []
+    pool, jobs, crashed = worker_pool(), {}, []
     try:
+        with starting_workers():
+            for text in texts:
+                jobs[pool.submit(_compile, _identity(device.handle), text)] = text
         for job in futures.as_completed(jobs, timeout=max(deadline - time.monotonic(), 0)):
             if job.exception() is not None:
                 crashed.append(jobs[job])

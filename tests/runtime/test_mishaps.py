@@ -23,19 +23,35 @@ NAIVE = solver_named("ConvDirectNaiveConvFwd")
 CONVOLVE = "import faltung, numpy as np; print(faltung.conv(np.ones((2, 5), 'f4'), np.ones((1, 2, 3), 'f4')).sum())"
 
 
+@pytest.fixture
+def interruptible():
+    """Children inherit an ignored SIGINT, which is how a shell starts a job in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("words", ["conv -n 8 -c 64 -H 56 -W 56 -k 64 -t 1 -i 1000000 -V 0 -S 0", "tune -"])
-def test_ctrl_c_ends_the_driver_promptly(words):
+def test_ctrl_c_ends_the_driver_promptly(words, interruptible):
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([sys.executable, "-m", "faltung", *words.split()], process_group=0, **pipes) as driver:
         driver.stdin.write("".join(f"conv -n 8 -c 64 -H {56 + i} -W 56 -k 64\n" for i in range(30)))
         driver.stdin.close()
         time.sleep(5)
+        assert driver.poll() is None, driver.stderr.read()
         os.killpg(driver.pid, signal.SIGINT)
         try:
             assert driver.wait(20) != 0
         finally:
             driver.kill()
-        assert "Traceback" not in driver.stderr.read()
+        assert driver.stderr.read().strip() in ("", "Aborted!")
+
+
+def test_ctrl_c_passes_a_worker_by(interruptible):
+    code = "import os, signal; os.kill(os.getpid(), signal.SIGINT); print('still here')"
+    with parallel.starting_workers():
+        assert python(code).stdout == "still here\n"
+    assert "KeyboardInterrupt" in python(code).stderr
 
 
 def test_a_result_too_large_is_refused_with_both_sizes():
