@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from faltung.kernels.macros import ceil_div, even_size
 from faltung.plans import PACKED, DeviceInfo, Launch
@@ -19,6 +19,7 @@ from faltung.solvers.space import Config
 LOCAL_BYTES = 248 * 1024
 _MOST_RUNS, _MOST_TERMS = 512, 1024  # the latter in registers, which is exact for int8
 _MOST_STAGED_TERMS = 256
+_OWN_PIXELS = 2  # for each channel, from which a core does better to read every group's weights
 _HEIGHTS = {round(1.4**i) for i in range(13)}
 
 
@@ -36,6 +37,19 @@ class Tile:
     k: int
     h: int
     w: int
+    groups_first: bool = False  # in the order of the jobs
+
+    def with_own_pixels(self) -> "Tile":
+        """With each core on its own part of the pixels in all groups, as in the launches before and after it.
+
+        Cores that share no cache are slow to read what another has just written.
+        """
+        _, batch, filters, *_ = self.product.problem.result.shape
+        pixels = batch * math.prod(self.product.grid)
+        own = ceil_div(pixels, self.device.compute_units)
+        if pixels > self.product.grid[2] or filters > self.k or own < _OWN_PIXELS * max(self.pitch, self.k):
+            return self
+        return replace(self, w=min(self.w, even_size(pixels, own, self.config.run)), groups_first=True)
 
     @property
     def room(self) -> tuple[int, int]:
@@ -115,7 +129,7 @@ class Tile:
         defines |= dict(
             STAGES_STRIPS=self.stages_strips, WEIGHTS_AHEAD=problem.w.size > 2**20 and not self.stages_strips
         )
-        defines["NEAR_GROUPS"] = abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
+        defines["NEAR_GROUPS"] = self.groups_first or abs(image.strides[GROUP]) < abs(image.strides[WIDTH])
         joins = product.phases[1] == 1 and self.w * product.phases[2] == problem.result.shape[WIDTH] > 1
         sizes |= dict(TILE_H=self.h, TILE_W=self.w, LIVE_PHASES_H=product.live_phases[1])
         sizes["JOINS_ROWS"] = 2 * (joins and problem.writes_evenly((WIDTH, HEIGHT)))

@@ -66,4 +66,6 @@ class OnRegisters(OnTiles):
     @staticmethod
     def multiply(product: Problem, points: Points, config: Config, workspace: Workspace) -> list[Launch]:
         tile = register_tiles.tile_for(product, points.device, config)
-        return [tile.launch(product.w)] if isinstance(tile, register_image.Tile) else tile.launches(workspace)
+        if isinstance(tile, register_image.Tile):
+            return [tile.with_own_pixels().launch(product.w)]
+        return tile.launches(workspace)

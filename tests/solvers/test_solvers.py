@@ -132,6 +132,25 @@ def test_a_cpu_reads_1x1_layers_along_their_pixels(flags, kernels, device):
     assert stray_accesses(trial, executable) == []
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("flags", "units", "by_pixels"),
+    [
+        ("-n 2 -c 16 -H 37 -W 41 -k 16 -F 1", 2, True),
+        ("-n 3 -c 19 -H 37 -W 41 -k 11 -F 2", 7, True),
+        ("-n 1 -c 64 -H 9 -W 9 -k 64 -F 1", 2, False),
+    ],
+)
+def test_cores_keep_their_pixels_through_winograd_unless_weights_are_many(flags, units, by_pixels, device):
+    (problem,), info = problems(f"conv {flags} -p 1 -q 1"), replace(device.info, compute_units=units)
+    plan = Choice.best_guess(solver_named("winograd_4x4"), problem, info).plan(problem, info)
+    (product,) = (launch for launch in plan.launches if launch.kernel == "register_tiles")
+    assert (product.defines["NEAR_GROUPS"], product.groups >= 36 * units) == (by_pixels, by_pixels)
+    trial, executable = run_plan(problem, plan, device)
+    assert (verdict := trial.against_cpu_reference()).passed, verdict
+    assert stray_accesses(trial, executable) == []
+
+
 @pytest.mark.nvidia
 @pytest.mark.parametrize("edge", ["depthwise", "depthwise_strided", "depthwise_transposed", "depthwise_volume"])
 def test_int8_rows_that_share_words_are_exact(edge, device):
