@@ -88,10 +88,12 @@ def _replay(work: Work, journal: Journal, references: tuple[str, ...], dry_run: 
     device = get_device()
     waiting = [key for key in work if journal.rows.get(key, {}).get("outcome", "failed") == "failed"]
     commands, problems = [work[key][1] for key in waiting], [work[key][2] for key in waiting]
-    if dry_run:
-        spread = map if len(waiting) < _WORTH_PROCESSES else partial(worker_pool().map, chunksize=16)
+    planned = partial(_outcome, partial(_planned, device.info))
+    if dry_run and len(waiting) >= _WORTH_PROCESSES:
         with starting_workers():
-            outcomes = spread(partial(_outcome, partial(_planned, device.info)), commands, problems)
+            outcomes = worker_pool().map(planned, commands, problems, chunksize=16)
+    elif dry_run:
+        outcomes = map(planned, commands, problems)
     else:
         ready = finder.compiled_ahead(problems, device)
         outcomes = map(partial(_outcome, partial(_run, device, references)), commands, ready)
