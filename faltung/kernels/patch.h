@@ -47,7 +47,7 @@ INLINE void stage_runs(local sum_t *patch, Shape shape, Source source, Corner at
         const index_t g = plane / shape.channels, c = plane % shape.channels;
         const int h = at.h + (int)row, w = at.w + (int)column;
         const bool inside = g < source.groups && c < source.channels && within(h, source.height) && within(w, source.width);
-        global const operand_t *first = source.data + (inside ? source.start + g * source.g + c * source.c + h * source.h + w * source.w : source.lowest);
+        global const operand_t *first = source.data + (inside ? source.start + g * source.g + c * source.c + h * source.h + w * source.w : STAND_IN(source.lowest));
         sum_t values[8];
         READ_RUN(1); READ_RUN(2); READ_RUN(4); READ_RUN(8);
         UNROLL for (int j = 0; j < shape.lanes; j++) values[j] = inside ? values[j] : 0;

@@ -45,7 +45,7 @@ INLINE Place outer_place(const Sizes sizes, Job job, bool of_a, index_t i, int l
 
 // Past the job's depth, every element is outside.
 INLINE Place depth_place(const Sizes sizes, Job job, bool of_a, index_t i) {
-    if (i >= job.last) return (Place){0, 0, 0, FAR_OUTSIDE};
+    if (i >= job.last) return (Place){STAND_IN(0), 0, 0, FAR_OUTSIDE};
     return of_a ? PLACE_FUNCTION(A, DEPTH)(sizes, job.part, i) : PLACE_FUNCTION(B, DEPTH)(sizes, job.part, i);
 }
 

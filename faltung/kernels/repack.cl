@@ -33,7 +33,7 @@ KERNEL repack(global const element_t *restrict source, EPILOGUE_PARAMETERS) {
     element_t block[CHUNK][LANES];
     UNROLL for (int c = 0; c < CHUNK; c++) {
         const bool inside = from.at[2] + c >= 0 && from.at[2] + c < CHANNELS;
-        const index_t position = inside ? RUN_POSITION(SOURCE, from) + c * SOURCE_STRIDE_2 : SOURCE_OFFSET;
+        const index_t position = inside ? RUN_POSITION(SOURCE, from) + c * SOURCE_STRIDE_2 : STAND_IN(SOURCE_OFFSET);
         const VECTOR(STORED(SOURCE_TYPE), LANES) loaded = LOAD_ALIGNED(SOURCE_TYPE, LANES, source + position);
         VSTORE(LANES, inside ? loaded : (element_t)0, block[c]);
     }

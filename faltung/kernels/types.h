@@ -118,6 +118,12 @@ typedef struct { char first, second; } stored_int16;  // two int8, which lines.h
      (h) * STRIDE(name, 4) + (w) * STRIDE(name, 5))
 #define POSITION(name, g, n, c, d, h, w) (JOIN(name, _OFFSET) + DISTANCE(name, g, n, c, d, h, w))
 
+// The position that stands in for one outside a tensor. NVIDIA's assembler (13.0) clears a 64-bit register too late for
+// its reader if a multiply-add that may be skipped lies between them. So a 0 is hidden: launches have one dimension.
+#define STAND_IN(position) JOIN(STAND_IN_, INDEX)(position)
+#define STAND_IN_int(position) position
+#define STAND_IN_long(position) (position + (long)get_group_id(1))
+
 // The next digit of a mixed-radix number: returns *number % radix, and leaves the quotient in *number.
 INLINE index_t digit(index_t *number, index_t radix) {
     const JOIN(u, INDEX) whole = *number, quotient = whole / (JOIN(u, INDEX))radix;

@@ -46,7 +46,8 @@ INLINE Rows own_rows(Job job, index_t first_row, const Sizes sizes) {
 
 // Loads for what lies past an edge go to the origin. With no branch around them, they can wait side by side.
 INLINE Site site_if(bool exists, Site site) {
-    return (Site){exists ? site.out : 0, exists ? site.scale : 0, exists ? site.bias : 0, exists ? site.residual : 0};
+    return (Site){exists ? site.out : STAND_IN(0), exists ? site.scale : STAND_IN(0), exists ? site.bias : STAND_IN(0),
+                  exists ? site.residual : STAND_IN(0)};
 }
 
 #if RESIDUAL_FIRST

@@ -73,9 +73,11 @@ const char *launch(void *addresses, void *last_argument, int groups, int size) {
 
 int local_id(void) __asm__("nvvm.read.ptx.sreg.tid.x");
 int group_id(void) __asm__("nvvm.read.ptx.sreg.ctaid.x");
+int group_row(void) __asm__("nvvm.read.ptx.sreg.ctaid.y");
 void group_barrier(void) __asm__("nvvm.barrier0");
 int local_id(void) { return me; }
 int group_id(void) { return group; }
+int group_row(void) { return 0; }
 void group_barrier(void) { meet(&barriers[WHOLE_GROUP], group_size); }
 void named_barrier(operand *v) { meet(&barriers[v[0] % WHOLE_GROUP], v[1]); }
 void warp_barrier(void) { meet(&warps[me / 32], 32); }

@@ -162,6 +162,15 @@ def test_int8_rows_that_share_words_are_exact(edge, device):
     assert (verdict := trial.against_cpu_reference()).passed, verdict
 
 
+def test_wide_indices_read_the_padding_from_inside_the_tensor(device):
+    """NVIDIA's assembler 13.0 makes this program fault, unless STAND_IN hides its zeros."""
+    (problem,), solver = problems(f"convint8 {EDGES['depthwise_multiplier']} -F 1"), solver_named("direct")
+    info = replace(STYLES["gpu"] if device.info.is_cpu else device.info, wide_indices=True)
+    config = next(c for c in solver.configs(problem, info) if (c.item_k, c.item_w, c.size) == (3, 16, 128))
+    trial, _ = run_plan(problem, Choice(solver, config, pinned=True).plan(problem, info), device)
+    assert (verdict := trial.against_cpu_reference()).passed, verdict
+
+
 def test_a_weight_gradients_residual_may_lie_otherwise_than_the_result(device):
     flipped = "--residual_type float32 --residual_strides 0,45,-9,0,3,1,36"
     (problem,) = problems(f"conv -n 2 -c 5 -H 6 -W 6 -k 17 -F 4 {flipped}")
