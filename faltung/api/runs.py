@@ -30,6 +30,7 @@ DEVICE, HOST, SAMPLES = "GPU", "CPU", "sampled CPU"
 ENOUGH = -1
 """As a number of iterations: up to ten, and fewer where they would take long."""
 _ENOUGH_MS = 200
+_QUEUED_MS = 200  # Ctrl-C waits for the runs that are queued
 
 
 @settings.derived
@@ -136,5 +137,7 @@ def run_problem(problem: Problem, device: Device, options: RunOptions) -> Report
     executable(trial.buffers, [])[0].wait()
     wall_ms = 1e3 * (time.perf_counter() - start)
     count = min(int(_ENOUGH_MS / wall_ms) + 1, 10) if options.iterations == ENOUGH else options.iterations
-    time_ms = trial.time_ms(executable, count)
+    most = int(_QUEUED_MS / wall_ms) + 1
+    batches = (min(most, left) for left in range(count, 0, -most))
+    time_ms = sum(size * trial.time_ms(executable, size) for size in batches) / count
     return Report(ranking, trial, choosing_ms, verdicts, faults, time_ms, min(time_ms, wall_ms), wall_ms)

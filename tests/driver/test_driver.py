@@ -11,9 +11,11 @@ from click.testing import CliRunner
 from support import NHWC, Planted, problem, python, wrong_border
 
 from faltung import perfdb
+from faltung.api import runs
 from faltung.driver import main
 from faltung.driver.logs import read_lines
 from faltung.problem.command import driver_command
+from faltung.reference.trial import Trial
 
 SMALL = "conv -n 2 -c 8 -H 10 -W 10 -k 8 -y 2 -x 2"
 
@@ -123,6 +125,15 @@ def test_the_reference_switch_and_the_seed(value, side, set_variables):
     set_variables(MIOPEN_DRIVER_USE_GPU_REFERENCE=value, MIOPEN_DEBUG_DRIVER_PRNG_SEED="0x10")
     output = run(f"{SMALL} -F 1 -S 0")
     assert (re.findall(r"on (\w+) reference", output), "PRNG seed: 16" in output) == ([side], True)
+
+
+def test_many_iterations_are_queued_in_batches(monkeypatch):
+    batches = []
+    monkeypatch.setattr(runs, "_QUEUED_MS", 1)
+    monkeypatch.setattr(Trial, "time_ms", lambda trial, executable, count: batches.append(count) or 0.25)
+    assert "Elapsed: 0.250000 ms" in run(f"{SMALL} -F 1 -t 1 -i 10007 -V 0 -S 0")
+    assert sum(batches) == 10007
+    assert max(batches) < 1000
 
 
 def test_a_bad_variable_is_named(set_variables):
